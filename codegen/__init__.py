@@ -1,0 +1,1 @@
+"""From a spec to a catalog: rendering, compiling and checking kernels."""

@@ -1,0 +1,1 @@
+"""A GEMM instance factory: specs in, a catalog of fast HIP kernels out."""

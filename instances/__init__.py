@@ -1,0 +1,1 @@
+"""The instance families and named epilogues that ship, as TOML."""

@@ -1,0 +1,1 @@
+"""From a catalog to a result: support checks, selection and launching."""

@@ -1,0 +1,1 @@
+"""The devices that run kernels: hip, cuda and the simulator."""

@@ -1,0 +1,120 @@
+"""The three compilers for NVIDIA targets: NVRTC, nvcc, and hipcc driving nvcc."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.targets import Target
+from gemmery.codegen.toolchains.amd import find_hipcc
+from gemmery.codegen.toolchains.process import run, scratch_folder
+from gemmery.codegen.toolchains.protocol import Compiled, CompileError, first_error
+from gemmery.codegen.toolchains.ptxas import read_report
+
+SOURCE, ASSEMBLY, BINARY = "kernel.cu", "kernel.ptx", "kernel.cubin"
+
+
+class Nvrtc:
+    """NVIDIA's compiler as a library. It starts no process and needs no host compiler, so it is the quickest."""
+
+    name = "nvrtc"
+
+    def __init__(self) -> None:
+        try:
+            from cuda.bindings import nvrtc
+
+            _, major, minor = nvrtc.nvrtcVersion()
+        except ImportError as error:
+            raise GemmeryError("the cuda-bindings package is not installed") from error
+        except RuntimeError as error:
+            raise GemmeryError("the NVRTC library cannot be loaded") from error
+        self._nvrtc = nvrtc
+        self._has_cache = (major, minor) >= (12, 9)
+        self.version = f"nvrtc {major}.{minor}"
+
+    def identity(self, target: Target) -> str:
+        return f"{self.version}; {' '.join(self._flags(target))}"
+
+    def compile(self, source: str, target: Target) -> Compiled:
+        nvrtc = self._nvrtc
+        flags = [flag.encode() for flag in self._flags(target)]
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), SOURCE.encode(), 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+            log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                raise CompileError(f"nvrtc failed: {first_error(log, status.name)}", log)
+            cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+            ptx = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+        return read_report(cubin, ptx, log)
+
+    def _flags(self, target: Target) -> list[str]:
+        flags = [f"--gpu-architecture={target.name}", "-std=c++17", "--ptxas-options=-v"]
+        # A hit in the driver's cache would skip ptxas, and with it the report of registers and spills.
+        return [*flags, "--no-cache"] if self._has_cache else flags
+
+
+class Nvcc:
+    """The CUDA toolkit's compiler."""
+
+    name = "nvcc"
+
+    def __init__(self) -> None:
+        toolkit_bin = Path(os.environ.get("CUDA_PATH") or "/usr/local/cuda") / "bin"
+        path = shutil.which("nvcc") or shutil.which("nvcc", path=toolkit_bin)
+        if path is None:
+            raise GemmeryError(f"nvcc is not on the PATH or in {toolkit_bin}")
+        self._program = str(Path(path).absolute())
+        self._environment: dict[str, str] = {}
+        self.version = "nvcc " + self._ask(["--version"], r", V([\d.]+)")
+
+    def identity(self, target: Target) -> str:
+        return f"{self.version}; {' '.join(self._flags(target))}"
+
+    def compile(self, source: str, target: Target) -> Compiled:
+        with scratch_folder() as folder:
+            (folder / SOURCE).write_text(source, encoding="utf-8")
+            log = run([self._program, *self._flags(target), "--keep", SOURCE, "-o", BINARY], folder, self._environment)
+            return read_report((folder / BINARY).read_bytes(), (folder / ASSEMBLY).read_text(encoding="utf-8"), log)
+
+    def _flags(self, target: Target) -> list[str]:
+        virtual = target.name.replace("sm_", "compute_")
+        return ["-cubin", f"-gencode=arch={virtual},code={target.name}", "-std=c++17", "-O3", "-Xptxas=-v"]
+
+    def _ask(self, arguments: list[str], pattern: str) -> str:
+        with scratch_folder() as folder:
+            found = re.search(pattern, run([self._program, *arguments], folder, self._environment))
+        if found is None:
+            raise GemmeryError(f"cannot read the answer to `{self._program} {' '.join(arguments)}`")
+        return found[1]
+
+
+class HipccNvidia(Nvcc):
+    """hipcc on its NVIDIA platform, where it hands the source to nvcc."""
+
+    name = "hipcc"
+
+    def __init__(self) -> None:
+        hipcc = find_hipcc()
+        super().__init__()
+        # hipcc runs $CUDA_PATH/bin/nvcc. The nvcc on the PATH may be a wrapper, so it is asked where it really is.
+        toolkit = Path(self._ask(["--dryrun", "-cubin", SOURCE], r"_HERE_=(.+)")).parent
+        self._program = hipcc
+        self._environment = {"HIP_PLATFORM": "nvidia", "CUDA_PATH": str(toolkit), "HIPCC_COMPILE_FLAGS_APPEND": ""}
+        release = self._ask(["--version"], r"HIP version: (\d+\.\d+)")
+        self.version = f"hipcc {release} ({self.version})"
+
+
+def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    _, size = get_size(program)
+    buffer = bytearray(size)
+    get_bytes(program, buffer)
+    return bytes(buffer)
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="replace")

@@ -1,0 +1,172 @@
+"""AMD GPUs, through hip-python."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.devices.base import Dispatch, Image, Launcher, TensorMap
+from gemmery.runtime.devices.gpu import POOL_KEEPS_BYTES, Calls, Gpu
+
+_CALLS = Calls(
+    load_module="hipModuleLoadData",
+    get_function="hipModuleGetFunction",
+    allocate="hipMalloc",
+    free="hipFree",
+    allocate_async="hipMallocAsync",
+    free_async="hipFreeAsync",
+    fill="hipMemsetAsync",
+    drain="hipDeviceSynchronize",
+    create_stream="hipStreamCreateWithFlags",
+    synchronize="hipStreamSynchronize",
+    is_capturing="hipStreamIsCapturing",
+    begin_capture="hipStreamBeginCapture",
+    end_capture="hipStreamEndCapture",
+    destroy_graph="hipGraphDestroy",
+    instantiate="hipGraphInstantiateWithFlags",
+    replay="hipGraphLaunch",
+    destroy_executable="hipGraphExecDestroy",
+    create_event="hipEventCreateWithFlags",
+    record_event="hipEventRecord",
+    elapsed="hipEventElapsedTime",
+    destroy_event="hipEventDestroy",
+)
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # the HIP_LAUNCH_PARAM markers
+
+
+class _Extra(ctypes.Structure):
+    """The `extra` list of a launch, which hands over all of a kernel's arguments as one buffer."""
+
+    _fields_ = (
+        ("buffer_marker", ctypes.c_size_t),
+        ("buffer", ctypes.c_char_p),
+        ("size_marker", ctypes.c_size_t),
+        ("size", ctypes.c_void_p),
+        ("end_marker", ctypes.c_size_t),
+    )
+
+
+def count() -> int:
+    """How many AMD GPUs can be used."""
+    return _survey()[0]
+
+
+def unavailable() -> str | None:
+    """Why no AMD GPU can be used, and the remedy; None if one can."""
+    return _survey()[1]
+
+
+@cache
+def _survey() -> tuple[int, str | None]:
+    try:
+        from hip import hip
+    except ImportError:
+        return 0, "hip-python is not installed; run `pip install hip-python`"
+    try:
+        status, found = hip.hipGetDeviceCount()
+    except RuntimeError:
+        return 0, "libamdhip64.so did not load; install ROCm 6 or later, and put its lib folder on LD_LIBRARY_PATH"
+    if status or not found:
+        return 0, f"HIP finds no GPU ({status.name}); check the amdgpu driver, /dev/kfd and HIP_VISIBLE_DEVICES"
+    return found, None
+
+
+class HipDevice(Gpu):
+    """One AMD GPU, numbered as HIP numbers it."""
+
+    def __init__(self, index: int) -> None:
+        if not 0 <= index < count():
+            reason = unavailable() or f"the last GPU is hip:{count() - 1}"
+            raise GemmeryError(f"cannot use hip:{index}: {reason}")
+        from hip import hip
+
+        super().__init__(f"hip:{index}", hip, _CALLS, hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        self._index = index
+        self._alone = count() == 1
+        properties = self._properties()
+        self.model = _text(properties.name)
+        self.target = find_target(_text(properties.gcnArchName))
+        self.compute_units = int(properties.multiProcessorCount)
+        self._pooled = bool(properties.memoryPoolsSupported)
+        if self._pooled:
+            self._keep_freed_memory()
+
+    def _properties(self) -> Any:
+        try:
+            return self._call("hipGetDeviceProperties", self._index)
+        except TypeError:  # hip-python 6 and 7 fill in a structure that the caller makes
+            properties = self._bindings.hipDeviceProp_t()
+            self._call("hipGetDeviceProperties", properties, self._index)
+            return properties
+
+    def _keep_freed_memory(self) -> None:
+        """The pool belongs to the whole process, so its threshold is only ever raised."""
+        pool = self._call("hipDeviceGetDefaultMemPool", self._index)
+        attribute = self._bindings.hipMemPoolAttr.hipMemPoolAttrReleaseThreshold
+        threshold = ctypes.c_uint64()
+        self._call("hipMemPoolGetAttribute", pool, attribute, ctypes.addressof(threshold))
+        threshold.value = max(threshold.value, POOL_KEEPS_BYTES)
+        self._call("hipMemPoolSetAttribute", pool, attribute, ctypes.addressof(threshold))
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        previous = self._index if self._alone else self._call("hipGetDevice")
+        if previous == self._index:
+            yield
+            return
+        self._call("hipSetDevice", self._index)
+        try:
+            yield
+        finally:
+            self._call("hipSetDevice", previous)
+
+    def _copy_to_device(self, address: int, host_address: int, size: int, stream: int) -> None:
+        self._copy(address, host_address, size, self._bindings.hipMemcpyKind.hipMemcpyHostToDevice, stream)
+
+    def _copy_to_host(self, host_address: int, address: int, size: int, stream: int) -> None:
+        self._copy(host_address, address, size, self._bindings.hipMemcpyKind.hipMemcpyDeviceToHost, stream)
+
+    def _copy(self, destination: int, source: int, size: int, direction: object, stream: int) -> None:
+        if stream:
+            self._call("hipMemcpyAsync", destination, source, size, direction, stream)
+        else:
+            self._call("hipMemcpy", destination, source, size, direction)
+
+    def launcher(self, key: str, image: Image, dispatch: Dispatch) -> Launcher:
+        function = self._function(key, image, dispatch.kernel)
+        blocks, threads, lds = dispatch.blocks, dispatch.threads, dispatch.dynamic_lds
+        # hip-python misaligns the arguments that it packs, so it is handed the address of a finished `extra` list.
+        size = ctypes.c_size_t()
+        extra = _Extra(_BUFFER_POINTER, None, _BUFFER_SIZE, ctypes.addressof(size), _END)
+        extra_address = ctypes.addressof(extra)
+        extra_in_use = threading.Lock()
+        launch_kernel, get_device = self._bindings.hipModuleLaunchKernel, self._bindings.hipGetDevice
+
+        def launch(arguments: bytes, stream: int) -> None:
+            with extra_in_use:
+                extra.buffer = arguments
+                size.value = len(arguments)
+                (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, lds, stream, None, extra_address)
+            if status:
+                raise self._failure(f"hipModuleLaunchKernel of {dispatch.kernel}", status)
+
+        def launch_from_any_device(arguments: bytes, stream: int) -> None:
+            if get_device() == (0, self._index):
+                launch(arguments, stream)
+            else:
+                with self._current():
+                    launch(arguments, stream)
+
+        return launch if self._alone else launch_from_any_device
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        raise GemmeryError(f"{self.name} has no TMA unit; choose an instance built for {self.target.name}")
+
+
+def _text(field: str | bytes) -> str:
+    """hip-python 6 and 7 give bytes where 10 gives a string."""
+    return field if isinstance(field, str) else field.partition(b"\0")[0].decode()

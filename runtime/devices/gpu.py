@@ -105,8 +105,8 @@ class Gpu(ABC):
         if size == 0:
             return Allocation(0)
         self._retry_frees()
-        captured = self.is_capturing(stream)
         with self._current():
+            captured = self._capturing(stream)
             if self._pooled:
                 address = int(self._call(self._calls.allocate_async, size, stream))
             else:
@@ -118,7 +118,7 @@ class Gpu(ABC):
     def _free(self, address: int, stream: int, captured: bool) -> None:
         # A finalizer has no caller to tell. What fails a free is a faulted device, which fails the next call too.
         with suppress(GemmeryError), self._current():
-            if self.is_capturing(stream) != captured:
+            if self._capturing(stream) != captured:
                 # A graph can free only its own memory, and keeps whatever outlives its capture.
                 if not captured:
                     self._late_frees.append((address, stream))
@@ -135,8 +135,8 @@ class Gpu(ABC):
     def upload(self, address: int, host_address: int, size: int, stream: int) -> None:
         if size == 0:
             return
-        captured = self.is_capturing(stream)
         with self._current():
+            captured = self._capturing(stream)
             if size > _STAGED_UPLOAD_BYTES and not captured:
                 # The source may be pinned, and the device would then read it at leisure.
                 self._copy_to_device(address, host_address, size, stream)
@@ -167,10 +167,12 @@ class Gpu(ABC):
             self._call(self._calls.synchronize, stream)
 
     def is_capturing(self, stream: int) -> bool:
-        if stream == 0:  # the default stream cannot be captured
-            return False
         with self._current():
-            return bool(self._call(self._calls.is_capturing, stream))
+            return self._capturing(stream)
+
+    def _capturing(self, stream: int) -> bool:
+        # The default stream cannot be captured.
+        return stream != 0 and bool(self._call(self._calls.is_capturing, stream))
 
     def time(self, calls: Sequence[Callable[[int], object]], repeats: int) -> list[float]:
         driver = self._calls

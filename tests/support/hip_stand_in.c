@@ -1,0 +1,206 @@
+// A libamdhip64.so with no GPU behind it, so that tests can drive the real hip-python.
+// Device memory is host memory, kernels do not run, and each call of interest adds a line of JSON to $STAND_IN_LOG.
+// $STAND_IN_DEVICES is the number of GPUs. Built with -DMINIMAL, it has only the calls that every program needs.
+
+#include <elf.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_IMAGE = 200, NOT_FOUND = 500 };
+enum { CAPTURE_UNSUPPORTED = 900 };
+enum { PROPERTIES_BYTES = 1472, COMPUTE_UNITS_AT = 388, POOLS_AT = 744, ARCHITECTURE_AT = 1160 };  // hipDeviceProp_t
+
+typedef struct { const char* image; size_t size; } Module;
+
+static FILE* log_file;
+static _Thread_local int device;
+static uintptr_t capturing;  // the stream that is being captured, if any
+static unsigned captured_launches;
+
+__attribute__((constructor)) static void open_log(void) { log_file = fopen(getenv("STAND_IN_LOG"), "a"); }
+
+// Logs one call. `details` is a format for its further JSON members, each after a comma.
+#define RECORD(bytes, size, details, ...)                                                          \
+  do {                                                                                             \
+    flockfile(log_file);                                                                           \
+    fprintf(log_file, "{\"call\": \"%s\", \"device\": %d" details, __func__, device, __VA_ARGS__); \
+    end_record(bytes, size);                                                                       \
+    funlockfile(log_file);                                                                         \
+  } while (0)
+
+static void end_record(const void* bytes, size_t size) {
+  fputs(", \"bytes\": \"", log_file);
+  for (size_t i = 0; i < size; ++i) fprintf(log_file, "%02x", ((const unsigned char*)bytes)[i]);
+  fputs("\"}\n", log_file);
+  fflush(log_file);
+}
+
+static int take_memory(void** address, size_t size) {
+  *address = NULL;
+  return size > 192ull << 30 || posix_memalign(address, 256, size) ? OUT_OF_MEMORY : SUCCESS;
+}
+
+int hipGetDeviceCount(int* count) {
+  *count = atoi(getenv("STAND_IN_DEVICES"));
+  return *count ? SUCCESS : NO_DEVICE;
+}
+
+int hipGetDevicePropertiesR0600(char* properties, int index) {
+  memset(properties, 0, PROPERTIES_BYTES);
+  strcpy(properties, "AMD Instinct MI300X");
+  strcpy(properties + ARCHITECTURE_AT, "gfx942:sramecc+:xnack-");
+  *(int*)(properties + COMPUTE_UNITS_AT) = 304;
+#ifndef MINIMAL
+  *(int*)(properties + POOLS_AT) = 1;
+#endif
+  return SUCCESS;
+}
+
+// The image comes with no size, but linkers put an ELF's section headers last.
+int hipModuleLoadData(Module** module, const Elf64_Ehdr* image) {
+  if (strncmp((const char*)image, ELFMAG, SELFMAG)) return INVALID_IMAGE;
+  *module = malloc(sizeof(Module));
+  **module = (Module){(const char*)image, image->e_shoff + image->e_shnum * image->e_shentsize};
+  RECORD(image, (*module)->size, ", \"size\": %zu", (*module)->size);
+  return SUCCESS;
+}
+
+// A function's handle is its name, where the image's string table has it.
+int hipModuleGetFunction(const char** function, const Module* module, const char* name) {
+  const size_t length = strlen(name) + 1;
+  for (size_t at = 0; at + length <= module->size; ++at) {
+    *function = module->image + at;
+    if (!memcmp(*function, name, length)) return SUCCESS;
+  }
+  return NOT_FOUND;
+}
+
+int hipModuleLaunchKernel(const char* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                          unsigned block_y, unsigned block_z, unsigned lds, uintptr_t stream, void** parameters,
+                          void** extra) {
+  if (parameters || !extra) return INVALID_VALUE;
+  if (extra[0] != (void*)1 || extra[2] != (void*)2 || extra[4] != (void*)3) return INVALID_VALUE;
+  if (!grid_x || !block_x || block_x * block_y * block_z > 1024 || lds > 65536) return INVALID_VALUE;
+  if (stream && stream == capturing) ++captured_launches;
+  RECORD(extra[1], *(size_t*)extra[3],
+         ", \"kernel\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"lds\": %u, \"stream\": %zu",
+         function, grid_x, grid_y, grid_z, block_x, block_y, block_z, lds, stream);
+  return SUCCESS;
+}
+
+int hipMalloc(void** address, size_t size) {
+  if (capturing) return CAPTURE_UNSUPPORTED;
+  const int status = take_memory(address, size);
+  RECORD(NULL, 0, ", \"address\": %zu, \"size\": %zu", (size_t)*address, size);
+  return status;
+}
+
+int hipFree(void* address) {
+  RECORD(NULL, 0, ", \"address\": %zu", (size_t)address);
+  free(address);
+  return SUCCESS;
+}
+
+int hipMemcpy(void* to, const void* from, size_t size, int direction) {
+  RECORD(NULL, 0, ", \"size\": %zu, \"direction\": %d", size, direction);
+  memcpy(to, from, size);
+  return SUCCESS;
+}
+
+int hipStreamSynchronize(uintptr_t stream) {
+  RECORD(NULL, 0, ", \"stream\": %zu", stream);
+  return stream && stream == capturing ? CAPTURE_UNSUPPORTED : SUCCESS;
+}
+
+#ifndef MINIMAL
+
+static uint64_t release_threshold;
+static float clock_ms;  // only graphs take time: a millisecond for each launch in them
+
+int hipGetDevice(int* index) { return *index = device, SUCCESS; }
+int hipSetDevice(int index) { return device = index, SUCCESS; }
+
+int hipDeviceSynchronize(void) {
+  RECORD(NULL, 0, ", \"stream\": %s", "null");
+  return SUCCESS;
+}
+
+int hipDeviceGetDefaultMemPool(void** pool, int index) { return *pool = &release_threshold, SUCCESS; }
+int hipMemPoolGetAttribute(uint64_t* pool, int attribute, uint64_t* value) { return *value = *pool, SUCCESS; }
+
+int hipMemPoolSetAttribute(uint64_t* pool, int attribute, const uint64_t* value) {
+  RECORD(NULL, 0, ", \"attribute\": %d, \"value\": %zu", attribute, (size_t)*value);
+  *pool = *value;
+  return SUCCESS;
+}
+
+int hipMallocAsync(void** address, size_t size, uintptr_t stream) {
+  const int status = take_memory(address, size);
+  RECORD(NULL, 0, ", \"address\": %zu, \"size\": %zu, \"stream\": %zu", (size_t)*address, size, stream);
+  return status;
+}
+
+int hipFreeAsync(void* address, uintptr_t stream) {
+  RECORD(NULL, 0, ", \"address\": %zu, \"stream\": %zu", (size_t)address, stream);
+  free(address);
+  return SUCCESS;
+}
+
+int hipMemcpyAsync(void* to, const void* from, size_t size, int direction, uintptr_t stream) {
+  RECORD(NULL, 0, ", \"source\": %zu, \"size\": %zu, \"direction\": %d, \"stream\": %zu", (size_t)from, size, direction,
+         stream);
+  memcpy(to, from, size);
+  return SUCCESS;
+}
+
+int hipMemsetAsync(void* to, int byte, size_t size, uintptr_t stream) {
+  RECORD(NULL, 0, ", \"size\": %zu, \"stream\": %zu", size, stream);
+  memset(to, byte, size);
+  return SUCCESS;
+}
+
+int hipStreamCreateWithFlags(void** stream, unsigned flags) { return *stream = malloc(1), SUCCESS; }
+int hipStreamIsCapturing(uintptr_t stream, int* status) { return *status = stream && stream == capturing, SUCCESS; }
+
+int hipStreamBeginCapture(uintptr_t stream, int mode) {
+  RECORD(NULL, 0, ", \"stream\": %zu", stream);
+  if (capturing || !stream) return CAPTURE_UNSUPPORTED;
+  capturing = stream;
+  captured_launches = 0;
+  return SUCCESS;
+}
+
+// A graph, and an executable made from it, is the number of launches that it holds.
+int hipStreamEndCapture(uintptr_t stream, unsigned** graph) {
+  RECORD(NULL, 0, ", \"stream\": %zu", stream);
+  if (stream != capturing) return INVALID_VALUE;
+  capturing = 0;
+  *graph = malloc(sizeof(unsigned));
+  **graph = captured_launches;
+  return SUCCESS;
+}
+
+int hipGraphInstantiateWithFlags(unsigned** executable, const unsigned* graph, unsigned long long flags) {
+  *executable = malloc(sizeof(unsigned));
+  **executable = *graph;
+  return SUCCESS;
+}
+
+int hipGraphLaunch(const unsigned* executable, uintptr_t stream) {
+  RECORD(NULL, 0, ", \"stream\": %zu", stream);
+  clock_ms += *executable;
+  return SUCCESS;
+}
+
+int hipGraphDestroy(unsigned* graph) { return free(graph), SUCCESS; }
+int hipGraphExecDestroy(unsigned* executable) { return free(executable), SUCCESS; }
+
+// An event is the time at which it was recorded.
+int hipEventCreateWithFlags(float** event, unsigned flags) { return *event = malloc(sizeof(float)), SUCCESS; }
+int hipEventRecord(float* event, uintptr_t stream) { return *event = clock_ms, SUCCESS; }
+int hipEventElapsedTime(float* ms, const float* start, const float* stop) { return *ms = *stop - *start, SUCCESS; }
+int hipEventDestroy(float* event) { return free(event), SUCCESS; }
+
+#endif

@@ -1,0 +1,60 @@
+// What a simulated kernel and the simulator's library share. It includes nothing, so that a kernel compiles quickly.
+#pragma once
+
+#pragma GCC visibility push(default)
+namespace sim {
+
+constexpr int MAX_LANES = 64;
+
+// The points at which all lanes of a wave must meet.
+enum class Event : unsigned char { exit, barrier, wave_barrier, read_first_lane, permute, load_to_lds, wait, matrix };
+
+enum class Format : unsigned char { f32, f16, bf16, i8, u8, e4m3, e5m2, e4m3fnuz, e5m2fnuz };
+enum class Unit : unsigned char { mfma, wmma_rdna3, wmma_rdna4 };
+
+// A matrix instruction: D (size x size) = A (size x k) B (k x size) + C.
+struct Matrix {
+  Unit unit;
+  unsigned char size, k;
+  Format a : 4, b : 4;
+};
+
+// Operands on their way between lanes, packed in lane order. One wave runs at a time, so one copy serves all.
+// Results have an array of their own, because a lane may post its next operands before its neighbour has resumed.
+struct alignas(64) Exchange {
+  char a[MAX_LANES * 32], b[MAX_LANES * 32], c[MAX_LANES * 64], result[MAX_LANES * 64];
+};
+
+// Where the running lane is.
+struct Position {
+  unsigned block, thread, lane;
+  unsigned loads_in_flight;  // loads to LDS that its wave has yet to wait for
+};
+
+// Mirrored by `_Launch` in runtime/devices/sim.py.
+struct Launch {
+  const char* arguments;
+  const unsigned* offsets;
+  unsigned argument_bytes, argument_count, blocks, threads;
+  unsigned long long seed;
+};
+
+struct Kernel {
+  void (*call)(const Launch&);
+  unsigned wave, lds_bytes;
+};
+
+extern Exchange exchange;
+extern Position position;
+
+// Suspends the lane until its whole wave has arrived with the same three values and the event has been carried out.
+void meet(Event event, int line, unsigned detail = 0);
+
+// Abandons the launch. `line` is in the kernel's source, or 0.
+[[noreturn]] void fail(int line, const char* format, ...) __attribute__((format(printf, 2, 3)));
+
+// Runs every block. Returns null, or what went wrong.
+const char* run(const Kernel& kernel, const Launch& launch);
+
+}  // namespace sim
+#pragma GCC visibility pop

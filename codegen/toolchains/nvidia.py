@@ -83,7 +83,14 @@ class Nvcc:
 
     def _flags(self, target: Target) -> list[str]:
         virtual = target.name.replace("sm_", "compute_")
-        return ["-cubin", f"-gencode=arch={virtual},code={target.name}", "-std=c++17", "-O3", "-Xptxas=-v"]
+        return [
+            "-cubin",
+            f"-gencode=arch={virtual},code={target.name}",
+            "-std=c++17",
+            "-O3",
+            "-Xptxas=-v",
+            f"-Xcicc=--orig_src_path_name={SOURCE}",  # or a hash of the source's path ends up in internal symbols
+        ]
 
     def _ask(self, arguments: list[str], pattern: str) -> str:
         with scratch_folder() as folder:

@@ -31,10 +31,10 @@ SIM_INLINE Sum multiply(Matrix matrix, const In& a, const In& b, const Sum& c, i
 
 }  // namespace sim
 
-#define SIM_MFMA(name, size, k, In, Sum, a_format, b_format)                                                     \
-  SIM_INLINE sim::Sum __builtin_amdgcn_mfma_##name(In a, In b, sim::Sum c, int cbsz, int abid, int blgp,         \
-                                                   SIM_LINE) {                                                   \
-    sim::refuse(cbsz || abid || blgp, "MFMA's broadcast modifiers", line);                                       \
+#define SIM_MFMA(name, size, k, In, Sum, a_format, b_format)                                                       \
+  SIM_INLINE sim::Sum __builtin_amdgcn_mfma_##name(In a, In b, sim::Sum c, int cbsz, int abid, int blgp,           \
+                                                   SIM_LINE) {                                                     \
+    sim::refuse(cbsz || abid || blgp, "MFMA's broadcast modifiers", line);                                         \
     return sim::multiply({sim::Unit::mfma, size, k, sim::Format::a_format, sim::Format::b_format}, a, b, c, line); \
   }
 

@@ -20,8 +20,8 @@ namespace {
 
 constexpr unsigned MAX_THREADS = 1024, MAX_WAVES = MAX_THREADS / 32;
 constexpr size_t STACK_BYTES = 256 << 10, STACK_GUARD_BYTES = 64 << 10;
-constexpr const char* EVENT_NAMES[] = {"the end of the kernel", "s_barrier",     "wave_barrier", "readfirstlane",
-                                       "a lane permutation",    "a load to LDS", "s_waitcnt",    "a matrix instruction"};
+constexpr const char* EVENT_NAMES[] = {"the kernel's end",   "s_barrier",     "wave_barrier", "readfirstlane",
+                                       "a lane permutation", "a load to LDS", "s_waitcnt",    "a matrix instruction"};
 
 struct Arrival {
   Event event;

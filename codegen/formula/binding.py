@@ -1,0 +1,92 @@
+"""Binding a formula's names to typed inputs."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gemmery.codegen.formula.canonical import canonicalize
+from gemmery.codegen.formula.functions import FUNCTIONS, MEANINGS
+from gemmery.codegen.formula.parse import CONSTANTS, Parsed, parse
+from gemmery.codegen.formula.printing import formula_text
+from gemmery.codegen.formula.tree import Kind, Tree, infer_kinds
+from gemmery.codegen.spec.errors import GemmeryError
+
+MAX_OPERANDS = 16
+
+
+@dataclass(frozen=True)
+class Input:
+    """An operand. Two with equal signatures, such as "f16[n]", may trade places in the canonical order."""
+
+    integer: bool
+    signature: str
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A typed formula in canonical form."""
+
+    text: str  # the same for every spelling
+    names: tuple[str, ...]  # the caller's names for d0, d1, ...
+    tree: Tree = field(repr=False)
+    kinds: tuple[Kind, ...] = field(repr=False)  # of each node
+
+    @property
+    def integer_results(self) -> tuple[bool, ...]:
+        return tuple(self.kinds[result] is not Kind.F32 for result in self.tree.results)
+
+    @property
+    def functions(self) -> frozenset[str]:
+        """The device functions that the emitted code calls. `where` is C++'s own conditional."""
+        return frozenset(node.op for node in self.tree.nodes if node.op in FUNCTIONS) - {"where"}
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the vector instructions for one element. 64-bit arithmetic takes several."""
+        nodes = zip(self.tree.nodes, self.kinds, strict=True)
+        return sum(MEANINGS[node.op].cost * (3 if kind is Kind.I64 else 1) for node, kind in nodes if node.args)
+
+
+def free_names(text: str) -> tuple[str, ...]:
+    """The names that the text reads before any assignment to them, in order of first use."""
+    return tuple(parse(text).free)
+
+
+def bind(text: str, own: Mapping[str, bool], operands: Mapping[str, Input], *, prefix: str = "d") -> Formula:
+    """Check and type a formula. `own` says of each fixed name, such as `acc`, whether it is an integer."""
+    parsed = parse(text)
+    _check_names(parsed, own, operands)
+    signatures = {name: repr((operand.integer, operand.signature)) for name, operand in operands.items()}
+    tree, names = canonicalize(parsed.tree, signatures, prefix)
+    integers = {name for name, integer in own.items() if integer}
+    integers |= {f"{prefix}{number}" for number, name in enumerate(names) if operands[name].integer}
+    return Formula(formula_text(tree), names, tree, infer_kinds(tree, integers))
+
+
+def _check_names(parsed: Parsed, own: Mapping[str, bool], operands: Mapping[str, Input]) -> None:
+    if len(operands) > MAX_OPERANDS:
+        raise GemmeryError(f"a formula takes at most {MAX_OPERANDS} operands, not {len(operands)}; combine some first")
+    for name in operands:
+        if name in own or name in CONSTANTS:
+            raise GemmeryError(f"{name!r} already has a meaning in this formula; give the operand another name")
+    for name, place in parsed.free.items():
+        if name not in own and name not in operands:
+            raise place.error(_no_value(name, [*own, *operands], parsed))
+    for name in operands:
+        if name not in parsed.free:
+            reads = ", ".join(parsed.free) or "no names"
+            raise GemmeryError(f"operand {name!r} is given but unused (the formula reads {reads}); use it or drop it")
+    if not any(name in parsed.free for name in own):
+        raise GemmeryError(f"the formula never reads {' or '.join(own)}, the value that it applies to; use it")
+
+
+def _no_value(name: str, inputs: list[str], parsed: Parsed) -> str:
+    if name in FUNCTIONS:
+        return f"{name!r} is a function; call it, as in {name}({inputs[0]})"
+    if name in parsed.assigned:
+        return f"{name!r} is read before it is assigned; assign it first, or add it to the operands"
+    # An input that the formula reads elsewhere is less likely to be the one meant: d1 is seldom a slip for d0.
+    candidates = [*(known for known in inputs if known not in parsed.free), *parsed.assigned]
+    nearest = difflib.get_close_matches(name, map(str, candidates), n=1)
+    remedy = f"did you mean {nearest[0]!r}? Otherwise add" if nearest else "add"
+    return f"unknown name {name!r} (the formula can read {', '.join(map(str, inputs))}); {remedy} it to the operands"

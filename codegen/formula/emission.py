@@ -1,0 +1,86 @@
+"""A formula as C++, for the device functions in templates/numbers/."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmery.codegen.formula.binding import Formula
+from gemmery.codegen.formula.functions import FUNCTIONS
+from gemmery.codegen.formula.printing import Binding, Phrase, atom, call, operator, temporaries
+from gemmery.codegen.formula.tree import NAME, NUMBER, Kind, Node, working_kind
+
+_TYPES = {Kind.BOOL: "bool", Kind.I32: "i32", Kind.I64: "i64", Kind.F32: "f32"}
+# Header-free source has no INFINITY or NAN.
+_SPECIAL_BITS = {"inf": "0x7f800000u", "-inf": "0xff800000u", "nan": "0x7fc00000u"}
+
+
+@dataclass(frozen=True)
+class Code:
+    """Statements to run first, then one f32, i32 or i64 expression for each result."""
+
+    statements: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+def emit(formula: Formula) -> Code:
+    """C++ that reads the formula's own names and d0, d1, ..., each an f32 or an i32."""
+    writer = _Writer(formula)
+    names = temporaries(formula.tree)
+    statements = []
+    for index, node in enumerate(formula.tree.nodes):
+        phrase = writer.phrase(node, formula.kinds[index])
+        if index in names:
+            statements.append(f"const {_TYPES[formula.kinds[index]]} {names[index]} = {phrase.text};")
+            phrase = atom(names[index])
+        writer.phrases.append(phrase)
+    results = (writer.cast(result, max(formula.kinds[result], Kind.I32)).text for result in formula.tree.results)
+    return Code(tuple(statements), tuple(results))
+
+
+class _Writer:
+    """Writes a node in terms of the phrases of those before it."""
+
+    def __init__(self, formula: Formula) -> None:
+        self.nodes = formula.tree.nodes
+        self.kinds = formula.kinds
+        self.phrases: list[Phrase] = []
+
+    def phrase(self, node: Node, kind: Kind) -> Phrase:
+        if node.op == NAME:
+            return atom(node.text)
+        if node.op == NUMBER:
+            return _literal(node.number, kind)
+        working = working_kind(node, self.kinds)
+        if node.op == "where":
+            condition = self.condition(node.args[0]).within(Binding.CONJUNCTION)
+            chosen, other = (self.cast(arg, working) for arg in node.args[1:])
+            return Phrase(f"{condition} ? {chosen.within(Binding.CONJUNCTION)} : {other.text}", Binding.CONDITIONAL)
+        args = [self.cast(arg, working) for arg in node.args]
+        if node.op in FUNCTIONS:
+            return call(f"math::{node.op}", args)
+        if working is Kind.I64 and len(args) == 2 and self.kinds[node.args[1]] is Kind.I32:
+            args[1] = self.phrases[node.args[1]]  # the left side is an i64, so C++ widens this one
+        return operator("&&" if working is Kind.BOOL else node.op, args)
+
+    def condition(self, index: int) -> Phrase:
+        if self.kinds[index] is Kind.BOOL:
+            return self.phrases[index]
+        return operator("!=", [self.phrases[index], _literal(0, self.kinds[index])])
+
+    def cast(self, index: int, kind: Kind) -> Phrase:
+        if self.kinds[index] is kind:
+            return self.phrases[index]
+        if self.nodes[index].op == NUMBER:
+            return _literal(self.nodes[index].number, kind)
+        return call(_TYPES[kind], [self.phrases[index]])
+
+
+def _literal(number: float, kind: Kind) -> Phrase:
+    if kind is not Kind.F32:
+        return atom(f"i64({number})" if kind is Kind.I64 else str(number))
+    with np.errstate(over="ignore", under="ignore"):
+        single = np.float32(number)
+    if not np.isfinite(single):
+        return atom(f"bit_cast<f32>({_SPECIAL_BITS[repr(float(single))]})")
+    # The fewest digits that name this f32, in Python's notation, which always has a point or an exponent.
+    return atom(f"{float(np.format_float_scientific(single))!r}f")

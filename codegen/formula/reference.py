@@ -41,7 +41,7 @@ def convert(values: Array, dtype: DType) -> Array:
             limits = np.iinfo(dtype.numpy)
             return np.asarray(np.clip(np.rint(np.nan_to_num(wide)), limits.min, limits.max)).astype(dtype.numpy)
         if dtype.is_fp8:
-            largest = float(ml_dtypes.finfo(dtype.numpy).max)
+            largest = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
             wide = np.clip(wide, -largest, largest)
         return _to_f32(wide).astype(dtype.numpy)
 

@@ -51,19 +51,16 @@ def empty_like_kind(array: object, shape: tuple[int, ...], dtype: DType) -> obje
     return _kind(array).empty(array, shape, dtype)
 
 
-def finish(result: object, stream: int, device: Device, inputs: Iterable[object] = ()) -> object:
+def finish(result: object, stream: int, device: Device | None, inputs: Iterable[object] = ()) -> object:
     """What the caller gets, once the work that writes `result` has been queued on `stream`.
 
     JAX reads and recycles its arrays on streams of its own, so if one took part, this waits for that work.
+    There is no device if there was no work.
     """
-    if isinstance(result, _Unfinished):
+    unfinished = isinstance(result, _Unfinished)
+    if device and "jax" in sys.modules and (unfinished or any(isinstance(_kind(array), _Jax) for array in inputs)):
         device.synchronize(stream)
-        return result.array
-    for array in inputs:
-        if isinstance(_kind(array), _Jax):
-            device.synchronize(stream)
-            break
-    return result
+    return result.array if isinstance(result, _Unfinished) else result
 
 
 def scratch(array: object, size: int) -> object | None:

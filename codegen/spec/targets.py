@@ -33,6 +33,11 @@ class Target:
     chiplets: int = 1  # dies, each with its own L2, that take blocks in turn
     simds: int = 4  # in a unit
 
+    @property
+    def lds_bytes_per_clock(self) -> int:
+        """For one unit: CDNA4 and a WGP have 64 banks, and the others 32."""
+        return 256 if self.generation == "cdna4" or self.generation.startswith("rdna") else 128
+
     def resident_blocks(self, waves: int, registers: int, lds_bytes: int) -> int:
         """How many blocks of `waves` waves fit one unit at a time."""
         allocated = -(-max(registers, 1) // self.register_granule) * self.register_granule

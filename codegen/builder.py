@@ -1,0 +1,148 @@
+"""Compiles instances into a catalog.
+
+Files are named by the hash of source, flags and compiler, and appear by atomic rename. A receipt is written last, so
+a build that is killed resumes where it was, and one that is repeated compiles nothing.
+"""
+
+import gzip
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from gemmery.codegen.machine_code import check_barriers
+from gemmery.codegen.render import render
+from gemmery.codegen.spec import index
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.instance import Instance
+from gemmery.codegen.spec.record import Build, Record, argument_offsets
+from gemmery.codegen.toolchains import Compiled, CompileError, Toolchain, find_toolchain
+
+_PUBLISH_SECONDS = 10
+
+
+@dataclass
+class Outcome:
+    records: list[Record] = field(default_factory=list)
+    compiled: int = 0  # the others were there already
+    failures: dict[str, str] = field(default_factory=dict)  # by instance name
+
+    def raise_failures(self) -> None:
+        if self.failures:
+            name, reason = min(self.failures.items())
+            total = len(self.failures) + len(self.records)
+            raise GemmeryError(f"{len(self.failures)} of {total} instances did not build. {name}: {reason}")
+
+
+def build_instances(
+    instances: Sequence[Instance],
+    folder: Path,
+    compiler: str | None = None,
+    jobs: int | None = None,
+    on_done: Callable[[], object] = lambda: None,
+) -> Outcome:
+    """Add instances to the catalog in `folder`. One that does not compile fails alone."""
+    toolchains = {target: find_toolchain(target, compiler) for target in {instance.target for instance in instances}}
+    outcome, published = Outcome(), time.monotonic()
+    pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+    try:
+        for name in ("sources", "objects", ".locks"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        names = {pool.submit(_build, one, toolchains[one.target], folder): one.name for one in instances}
+        for future in as_completed(names):
+            try:
+                record, compiled = future.result()
+                outcome.records.append(record)
+                outcome.compiled += compiled
+            except GemmeryError as error:
+                outcome.failures[names[future]] = str(error)
+            on_done()
+            if time.monotonic() - published > _PUBLISH_SECONDS:
+                _publish(folder, outcome.records)
+                published = time.monotonic()
+        _publish(folder, outcome.records)
+    except OSError as error:
+        raise GemmeryError(f"cannot write the catalog {folder}: {error.strerror}; choose a writable folder") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return outcome
+
+
+def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Record, bool]:
+    source, target = render(instance), instance.target
+    key = hashlib.sha256(f"{toolchain.identity(target)}\n{source}".encode()).hexdigest()[:24]
+    receipt = folder / "objects" / f"{key}.json"
+    # Builders that want the same object meet at this lock, and all but the first find it made.
+    with FileLock(folder / ".locks" / key[:2]):
+        if build := _intact(folder, receipt, source):
+            return replace(instance.record, build=build), False
+        suffixes = ("hip", "hsaco", "s.gz") if target.platform == "amd" else ("cu", "cubin", "ptx.gz")
+        paths = (f"sources/{key}.{suffixes[0]}", f"objects/{key}.{suffixes[1]}", f"objects/{key}.{suffixes[2]}")
+        _write(folder / paths[0], source.encode())
+        try:
+            compiled = toolchain.compile(source, target)
+        except CompileError as error:
+            log = folder / "sources" / f"{key}.log"
+            _write(log, error.log.encode())
+            raise GemmeryError(f"{error} (the compiler's log is {log})") from None
+        _check(instance, compiled)
+        kernels = compiled.kernels.values()
+        build = Build(
+            *paths,
+            sha256=hashlib.sha256(compiled.binary).hexdigest(),
+            compiler=toolchain.version,
+            registers=compiled.kernels["gemm"].registers,
+            spills=sum(kernel.spills or kernel.scratch_bytes // 4 for kernel in kernels),
+        )
+        _write(folder / build.object, compiled.binary)
+        _write(folder / build.assembly, gzip.compress(compiled.assembly.encode(), compresslevel=6, mtime=0))
+        _write(receipt, json.dumps(build._asdict()).encode())
+    return replace(instance.record, build=build), True
+
+
+def _check(instance: Instance, compiled: Compiled) -> None:
+    """Faults that no source-level simulator can see."""
+    if instance.target.platform != "amd":
+        return
+    check_barriers(compiled.assembly)
+    expected = argument_offsets(instance.record.launch.arguments)[0]
+    for name, kernel in compiled.kernels.items():
+        if kernel.argument_offsets != expected:
+            raise GemmeryError(
+                f"{name} takes arguments at {kernel.argument_offsets}, not {expected}; use another compiler"
+            )
+
+
+def _intact(folder: Path, receipt: Path, source: str) -> Build | None:
+    try:
+        build = Build(**json.loads(receipt.read_bytes()))
+        same_object = hashlib.sha256((folder / build.object).read_bytes()).hexdigest() == build.sha256
+        same_source = (folder / build.source).read_bytes() == source.encode()
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+    return build if same_object and same_source and (folder / build.assembly).exists() else None
+
+
+def _publish(folder: Path, records: Iterable[Record]) -> None:
+    with FileLock(folder / ".locks" / "index"):
+        exists = (folder / index.INDEX).exists()
+        known = {record.name: record for record in index.load(folder)} if exists else {}
+        merged = known | {record.name: record for record in records}
+        if merged != known or not exists:
+            _write(folder / index.INDEX, index.dump(merged.values()).encode())
+
+
+def _write(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,111 @@
+"""Where an operand's K tile lies in LDS, chosen with a model of the banks.
+
+LDS serves a wave in phases, each a fixed set of lanes. A phase takes one cycle unless two of its lanes want different
+words of one bank. The layout is the first of a short list that gives the main loop the fewest extra cycles.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmery.codegen.spec.expressions import evaluate
+from gemmery.codegen.spec.geometry import Geometry, Side
+from gemmery.codegen.spec.targets import Target
+
+Indices = np.ndarray[Any, np.dtype[np.int64]]
+
+# The lanes that CDNA serves together for ds_read_b128, in the lower half of a wave. Other accesses go in lane order.
+_CDNA3_READS = [[*range(low, low + 4), *range(high, high + 4)] for low, high in ((0, 20), (4, 16), (8, 28), (12, 24))]
+_CDNA4_READS = [_CDNA3_READS[0] + _CDNA3_READS[3], _CDNA3_READS[1] + _CDNA3_READS[2]]
+_READ_PHASES = {"cdna2": _CDNA3_READS, "cdna3": _CDNA3_READS, "cdna4": _CDNA4_READS}
+
+
+class LdsLayout(NamedTuple):
+    span: int  # rows that a thread loads together
+    depth: int  # and how far along K
+    abreast: int  # threads that load neighbouring rows
+    twist: str  # of `row`: what the numbers of its 16-byte chunks are XORed with
+    period: int  # rows after which the twist repeats
+    read_conflicts: float  # extra cycles for each cycle that is needed
+    write_conflicts: float
+
+
+@functools.lru_cache(maxsize=512)
+def lds_layout(target: Target, geometry: Geometry, side: Side) -> LdsLayout:
+    width, element = 16 // side.stored.size, geometry.element(side).size
+    span, depth = 1, width
+    if not side.k_major:
+        # As deep as one 16-byte write, unless that would leave threads idle or registers full.
+        share = max(side.extent * geometry.depth // (geometry.loaders * width), 1)
+        span, depth = width, min(max(1 << share.bit_length() - 1, 4 // element), 16 // element)
+    spans = side.extent // span
+    abreast = [1] if side.k_major else [count for count in (8, 4) if spans % count == 0] or [2 - spans % 2]
+
+    best = None
+    for twist, period in _twists(geometry.row_bytes // 16):
+        reads = _read_conflicts(target, geometry, side, twist)
+        for count in abreast:
+            layout = LdsLayout(span, depth, count, twist, period, reads, 0.0)
+            layout = layout._replace(write_conflicts=_write_conflicts(target, geometry, side, layout))
+            if best is None or _cost(layout) < _cost(best):
+                best = layout
+            if _cost(best) == 0:
+                return best
+    assert best is not None
+    return best
+
+
+def _cost(layout: LdsLayout) -> float:
+    return 2 * layout.read_conflicts + layout.write_conflicts  # several waves read what one wrote
+
+
+def _twists(chunks: int) -> Iterator[tuple[str, int]]:
+    """The low bits of a row spread a read, whose lanes take neighbouring rows; higher ones spread a transposing write."""
+    if chunks == 1:
+        yield "0", 1
+        return
+    lows = [("row", 1), ("row // 2", 2), ("row // 4", 4), ("row // 8", 8), ("row * 2", 1), ("row // 4 * 2", 4)]
+    lows += [("row % 2 * 4 + row // 2 % 4", 1), ("row // 8 * 3", 8), ("row * 4", 1)]
+    for modulus in sorted({min(chunks, 8), min(chunks, 16)}):
+        for low, step in lows:
+            yield f"({low}) % {modulus}" if "+" in low else f"{low} % {modulus}", max(step * modulus, 8)
+    modulus = min(chunks, 8)
+    for high, reach in (("row // 8", 8), ("row // 16", 16), ("row // 4", 4), ("row // 16 * 2", 16)):
+        for low, step in lows:
+            yield f"(({low}) ^ ({high})) % {modulus}", max(max(step, reach) * modulus, 8)
+
+
+def _address(geometry: Geometry, twist: str, row: Indices, byte: Indices) -> Indices:
+    return np.asarray(row * geometry.row_bytes + (byte ^ evaluate(twist, {"row": row}) * 16))
+
+
+def _read_conflicts(target: Target, geometry: Geometry, side: Side, twist: str) -> float:
+    instruction, lane = geometry.instruction, np.arange(target.wave)
+    atom = geometry.atom[side.name == "right"]
+    rows = np.arange(0, min(side.extent, 128), atom)[:, None] + evaluate(
+        geometry.lane_row(side), {"lane": lane, "i": 0}
+    )
+    byte = evaluate(instruction.lanes.k_group, {"lane": lane}) * instruction.read_bytes + 0 * lane
+    halves = _READ_PHASES.get(target.generation)
+    phases = np.array([*halves, *np.add(halves, 32)]) if halves else lane.reshape(-1, 8)
+    return _conflicts(_address(geometry, twist, rows, byte)[:, phases], 16)
+
+
+def _write_conflicts(target: Target, geometry: Geometry, side: Side, layout: LdsLayout) -> float:
+    element, along_k = geometry.element(side).size, geometry.depth // layout.depth
+    width = min(layout.depth * element, 16)
+    piece = np.arange(min(max(side.extent // layout.span * along_k // 32 * 32, 32), 256))
+    row = (piece % layout.abreast + piece // (layout.abreast * along_k) * layout.abreast) * layout.span
+    byte = piece // layout.abreast % along_k * layout.depth * element
+    return _conflicts(_address(geometry, layout.twist, row, byte).reshape(-1, 128 // width), width)
+
+
+def _conflicts(phases: Indices, width: int) -> float:
+    """Extra cycles per phase. The last axis holds a phase's addresses; the banks are as wide as a phase's data."""
+    lanes = phases.shape[-1]
+    units = np.sort(phases.reshape(-1, lanes) // width)
+    distinct = np.diff(units, prepend=-1) != 0  # lanes that want the same word share it
+    hits = (units[..., None] % lanes == np.arange(lanes)) & distinct[..., None]
+    return float(hits.sum(axis=1).max(axis=1).mean() - 1)

@@ -1,0 +1,163 @@
+"""`Spec`, the model of a family of instances, and the TOML files that hold specs."""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from importlib import resources
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from gemmery.codegen.spec.axes import Aligned, Grouping, InstructionKind, PipelineName, ScheduleName, StoreName
+from gemmery.codegen.spec.choices import Count, Pair, Tile
+from gemmery.codegen.spec.dtypes import DType
+from gemmery.codegen.spec.errors import GemmeryError, unknown
+from gemmery.codegen.spec.operation import Operation, define, operand_names, parse_dtypes, parse_layout
+from gemmery.codegen.spec.targets import TARGETS, Target, find_target
+
+T = TypeVar("T")
+
+
+def _listed(value: object) -> object:
+    if isinstance(value, list | tuple | set | range) and not value:
+        raise ValueError("is empty; give a value, or leave it out")
+    return tuple(value) if isinstance(value, list | tuple | set | range) else (value,)
+
+
+def _listed_shapes(value: object) -> object:
+    """One shape is itself a list, of numbers, or is written 128x128x64."""
+    single = isinstance(value, list | tuple) and any(isinstance(item, int | float) for item in value)
+    shapes = (value,) if single else _listed(value)
+    assert isinstance(shapes, tuple)
+    return tuple(shape.lower().split("x") if isinstance(shape, str) else shape for shape in shapes)
+
+
+def _parsed_by(parse: Callable[[Any], object]) -> BeforeValidator:
+    """Has pydantic report a parser's error under its field."""
+
+    def validate(value: object) -> object:
+        try:
+            return parse(value)
+        except GemmeryError as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
+
+
+def _target_or_generation(name: str) -> str:
+    return name if any(name == target.generation for target in TARGETS.values()) else find_target(name).name
+
+
+def _axis(singular: str, plural: str, description: str, default: object = ()) -> Any:
+    return Field(default, validation_alias=AliasChoices(singular, plural), description=description)
+
+
+Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Shapes = Annotated[tuple[T, ...], BeforeValidator(_listed_shapes)]
+Types = Annotated[tuple[DType, DType], _parsed_by(parse_dtypes)]
+Type = Annotated[DType, _parsed_by(DType.parse)]
+Layout = Annotated[str, _parsed_by(parse_layout)]
+TargetName = Annotated[str, _parsed_by(_target_or_generation)]
+
+
+class Spec(BaseModel):
+    """A family of instances. An axis takes one value or a list; one that is left out takes the target's defaults."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    dtypes: Several[Types] = _axis("dtypes", "dtype", "A's and B's type: 'f16', or 'f16 x i8' where they differ.", ...)
+    layouts: Several[Layout] = _axis("layouts", "layout", "r or c for A, B and the output.", ("rcr",))
+    epilogue: Several[str | None] = _axis("epilogue", "epilogues", "A named epilogue or a formula.", (None,))
+    operands: Mapping[str, str] = Field({}, description="The epilogue's operands, as in {'bias': 'f16[n]'}.")
+    out_dtype: Several[Type | tuple[Type, ...] | None] = _axis(
+        "out_dtype", "out_dtypes", "The output's type; for several results, a list within the list.", (None,)
+    )
+    groups: Several[Grouping] = Field(("none",), description="'packed' or 'list' for a grouped GEMM.")
+    targets: Several[TargetName] = _axis("targets", "target", "The only targets or generations to which this applies.")
+
+    instruction: Several[InstructionKind] = _axis("instruction", "instructions", "The kind of instruction.")
+    instruction_shape: Several[str] = _axis("instruction_shape", "instruction_shapes", "'16x16' or '32x32x8'.")
+    pipeline: Several[PipelineName] = _axis("pipeline", "pipelines", "How K tiles reach the instruction.")
+    schedule: Several[ScheduleName] = _axis("schedule", "schedules", "How tiles and K are shared among blocks.")
+    store: Several[StoreName] = _axis("store", "stores", "How finished sums reach memory.")
+    tiles: Shapes[Tile] = _axis("tiles", "tile", "The M, N and K that a block takes at a time.")
+    waves: Shapes[Pair] = Field((), description="The waves that share a tile, along M and along N.")
+    aligned: Several[Aligned] = Field((), description="Which tensors must be aligned: 'all', 'inputs' or 'none'.")
+    cluster: Shapes[Pair] = _axis("cluster", "clusters", "Blocks that share their loads, along M and N (`tma`).")
+    stages: Several[Count] = Field((), description="K tiles in shared memory (`tma`).")
+    pingpong: Several[bool] = Field((), description="Whether two warpgroups take whole tiles in turn (`tma`).")
+
+    def __init__(self, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise GemmeryError(f"the spec is wrong: {explain(error)}") from None
+
+    @model_validator(mode="after")
+    def _operations_exist(self) -> Self:
+        try:
+            used = {name for operation in self.operations() for name in operation.names}
+        except GemmeryError as error:
+            raise ValueError(str(error)) from None
+        if unused := sorted(set(self.operands) - used):
+            raise ValueError(f"operands: no epilogue reads {unused[0]!r}; use it in the formula, or remove it")
+        return self
+
+    def operations(self) -> list[Operation]:
+        operations = []
+        for (a, b), layout, epilogue, out, grouping in product(
+            self.dtypes, self.layouts, self.epilogue, self.out_dtype, self.groups
+        ):
+            operands = {name: kind for name, kind in self.operands.items() if name in operand_names(epilogue)}
+            operations.append(define(a, b, layout, epilogue, operands, out, grouping))
+        return list(dict.fromkeys(operations))
+
+    def applies_to(self, target: Target) -> bool:
+        return not self.targets or target.name in self.targets or target.generation in self.targets
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's first complaint, on one line, led by its field."""
+    first = error.errors()[0]
+    if not first["loc"]:
+        return first["msg"].removeprefix("Value error, ")
+    field = str(first["loc"][0])
+    if first["type"] == "extra_forbidden":
+        return str(unknown("field", field, Spec.model_fields))
+    if first["type"] == "missing" and len(first["loc"]) == 1:
+        return f"{field} is missing; add it, as in {field} = 'f16'"
+    if first["type"] == "value_error":
+        return f"{field}: {first['msg'].removeprefix('Value error, ')}"
+    if first["type"] in ("missing", "too_long", "tuple_type"):
+        return f"{field}: {first['input']!r} is not {'[m, n, k]' if field.startswith('tile') else '[m, n]'}"
+    return f"{field}: {first['input']!r} is wrong; {first['msg'][0].lower()}{first['msg'][1:]}"
+
+
+def read_specs(path: Path) -> list[Spec]:
+    """The `[[spec]]` tables of a TOML file."""
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise GemmeryError(f"{path} is not UTF-8; save it with that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise GemmeryError(f"{path} is not valid TOML: {error}") from None
+    tables = document.pop("spec", [])
+    tables = [tables] if isinstance(tables, dict) else tables
+    if document or not tables or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+        found = f"has {next(iter(document))!r} outside a spec" if document else "holds no spec"
+        raise GemmeryError(f"{path} {found}; start each family with a line [[spec]]")
+    specs = []
+    for number, table in enumerate(tables, 1):
+        try:
+            specs.append(Spec(**table))
+        except GemmeryError as error:
+            raise GemmeryError(f"{path}, spec {number}: {str(error).removeprefix('the spec is wrong: ')}") from None
+    return specs
+
+
+def shipped_families() -> dict[str, Path]:
+    folder = Path(str(resources.files("gemmery.instances"))) / "families"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}

@@ -1,0 +1,173 @@
+"""Fitting a tile to the pipelines that every target shares."""
+
+from gemmery.codegen.spec.axes import PIPELINES
+from gemmery.codegen.spec.choices import Choices
+from gemmery.codegen.spec.expressions import ceil_div
+from gemmery.codegen.spec.geometry import Geometry, Side, UnworkableError, atom_of, sides_of
+from gemmery.codegen.spec.instructions import Instruction, instructions_for
+
+_SCALAR_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
+
+
+def fit_tiled(choices: Choices) -> Geometry:
+    """The first instruction shape and wave grid that work. If none does, the likeliest one's fault is raised."""
+    # A kernel stores along its columns, so for a column-major output it computes the transpose.
+    left, right = sides_of(choices.operation, choices.tile, choices.operation.layout[2] == "c")
+    _check_pipeline(choices, left, right)
+    faults = []
+    for down, across in _wave_grids(choices, left, right):
+        for instruction in _instructions(choices, left, right):
+            try:
+                return _fit(choices, instruction, left, right, down, across)
+            except UnworkableError as fault:
+                faults.append(fault)
+    raise next((fault for fault in faults if " needs " in str(fault)), faults[0])
+
+
+def _check_pipeline(choices: Choices, left: Side, right: Side) -> None:
+    target, operation = choices.target, choices.operation
+    if choices.pipeline == "tma":
+        raise UnworkableError("pipeline", f"tma feeds only wgmma; with {choices.instruction} use prefetch or double")
+    if choices.store == "tma":
+        raise UnworkableError("store", f"tma stores only after wgmma; with {choices.instruction} use shuffle")
+    if choices.cluster != (1, 1) or choices.pingpong or choices.stages:
+        raise UnworkableError("pipeline", f"{choices.pipeline} takes no cluster, stages or pingpong; leave them out")
+    if choices.pipeline == "skip_b_lds" and operation.layout[1] != "c":
+        raise UnworkableError("pipeline", "skip_b_lds needs B to run along K (layout ?c?); use double")
+    if choices.pipeline == "direct_lds":
+        if not target.direct_load_bytes:
+            raise UnworkableError("pipeline", f"{target.name} cannot load straight to LDS; use double")
+        if choices.aligned == "none":
+            raise UnworkableError("aligned", "direct_lds cannot mask elements; use 'inputs', or the prefetch pipeline")
+        instruction = _instructions(choices, left, right)[0]
+        if not any(side.k_major and side.stored.size == instruction.a.size for side in (left, right)):
+            raise UnworkableError("pipeline", "direct_lds can neither transpose nor convert A and B; use double")
+
+
+def _instructions(choices: Choices, left: Side, right: Side) -> list[Instruction]:
+    rows = instructions_for(choices.instruction, choices.target, left.stored, right.stored)
+    if rows[0].lanes.runs_down:
+        rows = instructions_for(choices.instruction, choices.target, right.stored, left.stored)
+    shape = choices.instruction_shape
+    matching = [row for row in rows if shape is None or f"{row.shape}x".startswith(f"{shape}x")]
+    if not matching:
+        offered = ", ".join(row.shape for row in rows)
+        raise UnworkableError("instruction_shape", f"{choices.target.name} has no {shape} here; use one of {offered}")
+    return matching
+
+
+def _wave_grids(choices: Choices, left: Side, right: Side) -> list[tuple[int, int]]:
+    if choices.waves:
+        if any(count & (count - 1) for count in choices.waves):
+            raise UnworkableError("waves", f"{list(choices.waves)} are not powers of two; use 1, 2, 4 or 8 each way")
+        return [choices.waves[::-1] if left.tensor == "b" else choices.waves]
+    # One wave for each SIMD, or more while a lane would hold too many sums. The squarest share reads LDS least.
+    most = 128 if choices.target.max_registers > 256 else 64
+    crowded = left.extent * right.extent > 4 * choices.target.wave * most
+    return [
+        grid
+        for count in ((8, 4, 16, 2, 1) if crowded else (4, 2, 1, 8))
+        for grid in sorted(
+            ((1 << shift, count >> shift) for shift in reversed(range(count.bit_length()))),
+            key=lambda grid: left.extent / grid[0] + right.extent / grid[1],
+        )
+    ]
+
+
+def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, down: int, across: int) -> Geometry:
+    target, pipeline, depth = choices.target, choices.pipeline, choices.tile[2]
+    atom_rows, atom_cols = atom_of(instruction)
+    for side, multiple in ((left, down * atom_rows), (right, across * atom_cols)):
+        if side.extent % multiple:
+            least = multiple if choices.waves else atom_rows if side is left else atom_cols
+            raise UnworkableError(
+                "tile",
+                f"{side.axis.upper()} = {side.extent} does not divide among the waves' {instruction.shape} "
+                f"instructions; use a multiple of {least if side.extent % least else multiple}",
+            )
+        if not side.k_major and side.extent * side.stored.size % 16:
+            raise UnworkableError("tile", f"{side.axis.upper()} is loaded 16 bytes at a time; use a multiple of 16")
+    least = max(instruction.slice_k * (2 if pipeline == "interleaved" else 1), 16 // left.stored.size)
+    least = max(least, 16 // right.stored.size)
+    if depth & (depth - 1) or depth < least:
+        raise UnworkableError("tile", f"K = {depth} does not suit {pipeline}; use a power of two from {least} up")
+
+    waves = down * across
+    loaders = (min(waves, 4) if pipeline == "wavelet" else waves) * target.wave
+    threads = waves * target.wave + (loaders if pipeline == "wavelet" else 0)
+    if threads > 1024:
+        raise UnworkableError("waves", f"{threads} threads are more than a block's 1024; use fewer waves")
+
+    row_bytes = depth * instruction.a.size
+    in_lds = [0 if pipeline == "skip_b_lds" and side.tensor == "b" else side.extent for side in (left, right)]
+    stages, buffer_bytes = PIPELINES[pipeline].buffers, sum(in_lds) * row_bytes
+    if pipeline == "direct_lds" and any(
+        extent * row_bytes % (target.wave * target.direct_load_bytes) for extent in in_lds
+    ):
+        raise UnworkableError("tile", "direct_lds moves whole waves' loads; use a larger tile")
+    wave_rows, wave_cols = left.extent // down, right.extent // across
+    strip, store_run = (0, 0), instruction.lanes.run
+    if choices.store == "shuffle":
+        strip = _strip(wave_rows, wave_cols, (atom_rows, atom_cols), max(stages * buffer_bytes, 16384) // waves)
+        store_run = min(16 // choices.operation.outs[0].size, strip[1])
+    lds_bytes = max(stages * buffer_bytes, waves * strip[0] * strip[1] * 4)
+    if lds_bytes > target.lds_per_block:
+        raise UnworkableError(
+            "tile",
+            f"{pipeline} needs {lds_bytes} bytes of LDS and {target.name} has {target.lds_per_block}; "
+            "use a smaller tile, or a smaller K",
+        )
+
+    row_reads = wave_rows // atom_rows * instruction.lanes.a_rows + wave_cols // atom_cols
+    slices, slice_registers = depth // instruction.slice_k, row_reads * instruction.read_bytes // 4
+    staged = sum(ceil_div(side.extent * depth * side.stored.size, 16 * loaders) * 5 for side in (left, right))
+    working = {
+        "interleaved": staged + slices * slice_registers,
+        "single": max(staged, slice_registers),
+        "wavelet": max(staged, slice_registers),
+        "direct_lds": staged // 2 + slice_registers,
+        "skip_b_lds": staged // 2 + (slices + 2) * slice_registers // 2,
+    }.get(pipeline, staged + slice_registers)
+    registers = wave_rows * wave_cols // target.wave + working + _SCALAR_REGISTERS
+    block_waves = threads // target.wave
+    available = min(target.max_registers, target.register_file // ceil_div(block_waves, target.simds))
+    if registers > available:
+        raise UnworkableError(
+            "tile",
+            f"a lane needs about {registers} registers and has {available}; use a smaller tile or K, or more waves",
+        )
+
+    # The compiler uses more than the least that it could, so room is left before occupancy is promised.
+    resident = max(target.resident_blocks(block_waves, min(registers * 5 // 4 + 24, available), lds_bytes), 1)
+    occupancy = resident if target.platform == "nvidia" else ceil_div(resident * block_waves, target.simds)
+    lds_traffic = waves * target.wave * slices * slice_registers * 4 + buffer_bytes
+    if instruction.kind == "dot":
+        lds_traffic //= 2  # lanes that read the same row are served together
+    rate = min(instruction.rate, left.extent * right.extent * depth * target.lds_bytes_per_clock // lds_traffic)
+    return Geometry(
+        instruction=instruction,
+        left=left,
+        right=right,
+        depth=depth,
+        waves_down=down,
+        waves_across=across,
+        threads=threads,
+        stages=stages,
+        buffer_bytes=buffer_bytes,
+        right_offset=in_lds[0] * row_bytes,
+        strip=strip,
+        store_run=store_run,
+        store_offset=0,
+        lds_bytes=lds_bytes,
+        resident=resident,
+        occupancy=min(occupancy, 2),
+        rate=max(rate * min(resident * waves, target.simds) // target.simds, 1),
+        loaders=loaders,
+    )
+
+
+def _strip(wave_rows: int, wave_cols: int, atom: tuple[int, int], budget: int) -> tuple[int, int]:
+    """The widest strip of a wave's sums that fits its share of the LDS that the pipeline has anyway."""
+    rows = next(count for count in (max(atom[0], 16), atom[0]) if wave_rows % count == 0)
+    widths = [width for width in (64, 32, 16, 8) if wave_cols % width == 0 and width % atom[1] == 0]
+    return rows, next((width for width in widths if rows * width * 4 <= budget), widths[-1])

@@ -1,0 +1,143 @@
+"""What a catalog says about an instance: what it is, what it supports and how it is launched, all as data.
+
+Every `str` called a condition, value, size or count here is an expression (see `expressions`) over
+
+- the problem: `m`, `n`, `k`, `batch`; for each tensor `t` its address `t`, its strides in elements `t_m`, `t_n`, `t_k`
+  and `t_g`, and for a scalar given by value `t_value`; for packed groups `offsets` and `offsets_g`;
+- the launch: `units` (of the device), `splits`, `tiles`, `workspace` (its address), `table` (that of the groups'
+  rows) and the names in `Launch.definitions`.
+
+Over a list of groups, rules, `Launch.tiles` and `Launch.row` apply to each group; elsewhere `batch` is their number,
+`tiles` their sum and `k` their largest.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmery.codegen.spec.operation import Operation
+
+ARGUMENT_BYTES = {"pointer": 8, "i64": 8, "i32": 4, "f32": 4, "map": 128}
+
+
+class Rule(NamedTuple):
+    condition: str
+    reason: str  # what is needed, in words
+
+
+class Map(NamedTuple):
+    """A TMA tensor map, innermost axis first."""
+
+    element_bytes: int
+    sizes: tuple[str, ...]
+    strides: tuple[str, ...]  # in bytes, for each axis after the first
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+class Argument(NamedTuple):
+    """One kernel argument. They are packed in order, each aligned to its size."""
+
+    name: str
+    type: str  # a key of ARGUMENT_BYTES
+    value: str  # for a map, its tensor's address
+    map: Map | None = None
+
+
+class Step(NamedTuple):
+    """One kernel launch. It is left out when it has no blocks."""
+
+    kernel: str
+    blocks: str
+    threads: int
+    dynamic_lds: int = 0
+    overlap: bool = False  # whether it may start before the launch ahead of it ends
+
+
+class Launch(NamedTuple):
+    tiles: str
+    definitions: tuple[tuple[str, str], ...]  # names and values, in order
+    workspace: str  # bytes
+    zeroed: bool  # whether the workspace is cleared before the steps
+    arguments: tuple[Argument, ...]  # every step takes them all
+    row: tuple[Argument, ...]  # one group's row of the table; `first_tile` counts the tiles of those before it
+    steps: tuple[Step, ...]
+
+
+class Build(NamedTuple):
+    """What compiling an instance gave. The paths are relative to the catalog."""
+
+    source: str
+    object: str
+    assembly: str
+    sha256: str  # of the object
+    compiler: str
+    registers: int
+    spills: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """An instance, as selection and launching see it. `build` is None until it has been compiled."""
+
+    name: str
+    target: str
+    operation: Operation
+    instruction: str
+    instruction_shape: str
+    pipeline: str
+    schedule: str
+    store: str
+    tile: tuple[int, int, int]
+    waves: tuple[int, int]
+    cluster: tuple[int, int]
+    stages: int
+    pingpong: bool
+    aligned: str
+    threads: int
+    lds_bytes: int
+    resident: int  # blocks on one unit, as estimated before compiling
+    rate: int  # multiply-adds in a clock on one unit, at best
+    rules: tuple[Rule, ...]
+    launch: Launch
+    build: Build | None = None
+
+    def __repr__(self) -> str:
+        return f"<instance {self.name}>"
+
+    @property
+    def layout(self) -> str:
+        return self.operation.layout
+
+    @property
+    def epilogue(self) -> str:
+        return self.operation.written
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        operation = self.operation
+        return {"a": str(operation.a), "b": str(operation.b), "out": ",".join(operation.outs)}
+
+    def summary(self) -> dict[str, object]:
+        """What `gemmery list --json` prints."""
+        keys = (
+            "name target instruction instruction_shape pipeline schedule store tile waves cluster stages pingpong "
+            "aligned layout dtypes epilogue threads lds_bytes"
+        )
+        operation = self.operation
+        return {
+            **{key: getattr(self, key) for key in keys.split()},
+            "operands": {name: str(kind) for name, kind in zip(operation.names, operation.operands, strict=True)},
+            "groups": operation.grouping,
+            "requires": [rule.reason for rule in self.rules],
+            **(self.build._asdict() if self.build else {}),
+        }
+
+
+def argument_offsets(arguments: tuple[Argument, ...]) -> tuple[tuple[int, ...], int]:
+    """Where each argument starts, and where the last ends."""
+    offsets, end = [], 0
+    for argument in arguments:
+        size = ARGUMENT_BYTES[argument.type]
+        offsets.append(end + -end % size)
+        end = offsets[-1] + size
+    return tuple(offsets), end

@@ -1,0 +1,70 @@
+"""`build`: specs in, a catalog out."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from gemmery.codegen.builder import build_instances
+from gemmery.codegen.spec.errors import GemmeryError, unknown
+from gemmery.codegen.spec.expansion import Expansion, expand
+from gemmery.codegen.spec.family import Spec, read_specs, shipped_families
+from gemmery.codegen.spec.targets import find_target
+from gemmery.devices import gpu_names, open_device
+from gemmery.runtime.catalog import Catalog
+
+Source = Spec | str | os.PathLike[str]
+
+
+def build(
+    specs: Source | Iterable[Source] = (),
+    targets: str | Iterable[str] = (),
+    *,
+    out: str | os.PathLike[str],
+    compiler: str | None = None,
+    jobs: int | None = None,
+) -> Catalog:
+    """Compile families of instances into the catalog at `out`, which keeps what it has.
+
+    Args:
+        specs: Specs, TOML files and names of shipped families, or "all". Left out, the family "default".
+        targets: Left out, those of this machine's GPUs.
+        compiler: "hipcc", "clang", "nvcc" or "nvrtc", in place of the one that gemmery would pick.
+        jobs: Compilers that run at once. Left out, one for each core.
+    """
+    if jobs is not None and jobs < 1:
+        raise GemmeryError(f"jobs is {jobs}; give 1 or more")
+    instances = [one for family in expand_all(specs, targets).values() for one in family.instances.values()]
+    build_instances(instances, Path(out).expanduser(), compiler, jobs).raise_failures()
+    return Catalog(out)
+
+
+def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str]) -> dict[str, Expansion]:
+    """Each target's instances."""
+    listed = [sources] if isinstance(sources, Spec | str | os.PathLike) else list(sources)
+    specs = [spec for source in listed or ["default"] for spec in _specs(source)]
+    names = [targets] if isinstance(targets, str) else list(targets)
+    names = names or [open_device(name).target.name for name in gpu_names()]
+    if not names:
+        raise GemmeryError("no target is given and there is no GPU to take one from; name one, such as gfx942")
+    expansions = {}
+    for target in (find_target(part) for name in names for part in str(name).replace(";", ",").split(",")):
+        expansions[target.name] = expand(specs, target)
+        if not expansions[target.name].instances:
+            raise GemmeryError(f"no spec applies to {target.name}; add it to a spec's `targets`, or build for another")
+    return expansions
+
+
+def _specs(source: Source) -> list[Spec]:
+    if isinstance(source, Spec):
+        return [source]
+    if not isinstance(source, str | os.PathLike):
+        raise GemmeryError(f"{source!r} is no spec; give a gemmery.Spec, a TOML file or a family's name")
+    families = shipped_families()
+    if source == "all":
+        return [spec for path in families.values() for spec in read_specs(path)]
+    if isinstance(source, str) and source in families:
+        return read_specs(families[source])
+    path = Path(source).expanduser()
+    if not path.suffix and not path.exists():
+        raise GemmeryError(f"{unknown('family', str(source), ['all', *families])}, or give a TOML file")
+    return read_specs(path)

@@ -1,0 +1,139 @@
+"""What every entry point does with its arguments: read the arrays, find the device, choose, and make the outputs."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmery import arrays
+from gemmery.arrays import View
+from gemmery.binding import Binding, Value, bind, output_keys
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.operation import Operation
+from gemmery.devices import default_device, open_device
+from gemmery.execution import Execution, Tensors, label
+from gemmery.lookup import CatalogLike, choose, open_catalog
+from gemmery.runtime.devices.base import Device
+from gemmery.runtime.request import Request, check_schedule
+from gemmery.settings import Settings
+
+
+class Options(NamedTuple):
+    """The keywords that decide which instance a call gets."""
+
+    epilogue: str | None
+    out_dtype: object
+    schedule: str | None
+    splits: int | None
+    instance: str | None
+    catalog: CatalogLike | None
+    device: object
+    settings: Settings
+
+
+def read_stream(stream: object, like: object) -> tuple[int, bool]:
+    """The stream's handle, and whether it is the current one of the framework that `like` belongs to."""
+    current = arrays.current_stream(like)
+    if stream is None:
+        return current, True
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    try:
+        handle = operator.index(handle) if isinstance(handle, Integral) else handle.__int__()  # type: ignore[attr-defined]
+    except AttributeError:
+        raise GemmeryError(f"stream is a {type(stream).__name__}; give a torch or CuPy stream, or its handle") from None
+    return handle, handle == current
+
+
+def read_tensors(
+    a: object, b: object, out: object, operands: Mapping[str, object] | None, stream: int
+) -> dict[str, Value]:
+    tensors: dict[str, Value] = {"a": arrays.view(a, "a", stream), "b": arrays.view(b, "b", stream)}
+    if out is not None:
+        outs = out if isinstance(out, tuple) else (out,)
+        for key, array in zip(output_keys(len(outs)), outs, strict=True):
+            tensors[key] = arrays.view(array, key, stream)
+    if operands is not None:
+        if not isinstance(operands, Mapping):
+            raise GemmeryError(f"operands is a {type(operands).__name__}; give a dict, as in {{'bias': bias}}")
+        for name, value in operands.items():
+            tensors[f":{name}"] = _read_operand(name, value, stream)
+    return tensors
+
+
+def _read_operand(name: str, value: object, stream: int) -> Value:
+    if type(value) is float:
+        return value
+    if isinstance(value, Integral | np.bool_):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value)
+    view = arrays.view(value, label(f":{name}"), stream)
+    # A single number on the host goes by value, so it can accompany arrays on any device.
+    return view if view.shape or view.device != "cpu" else arrays.host_array(view).item()
+
+
+def bind_tensors(tensors: Tensors, options: Options, grouping: str) -> Binding:
+    views = {key: value for key, value in tensors.items() if isinstance(value, View)}
+    outs = [view for key, view in views.items() if key.startswith("out")]
+    operands = {key[1:]: value for key, value in tensors.items() if key.startswith(":")}
+    return bind(views["a"], views["b"], outs, operands, options.epilogue, options.out_dtype, grouping)
+
+
+def find_device(groups: Sequence[Tensors], options: Options) -> Device:
+    homes = {value.device: key for tensors in groups for key, value in tensors.items() if isinstance(value, View)}
+    if len(homes) > 1:
+        places = " and ".join(f"{label(key)} is on {home}" for home, key in homes.items())
+        raise GemmeryError(f"{places}; move them to one device")
+    (home,) = homes
+    if home != "cpu":
+        device = open_device(home)
+        if options.device is not None and open_device(options.device) is not device:
+            raise GemmeryError(f"the arrays are on {home} and device is {options.device}; move them, or leave it out")
+        return device
+    if options.device is not None:
+        return open_device(options.device)
+    catalogs = [options.catalog] if options.catalog is not None else options.settings.catalog_paths
+    return default_device(tuple(dict.fromkeys(record.target for each in catalogs for record in open_catalog(each))))
+
+
+def prepare(groups: Sequence[Tensors], bindings: Sequence[Binding], options: Options) -> Execution:
+    """Choose the instance for groups that are not empty."""
+    schedule = check_schedule(options.schedule, options.splits)
+    device = find_device(groups, options)
+    extra = {"offsets_g": offsets.strides[0]} if isinstance(offsets := groups[0].get("offsets"), View) else {}
+
+    def request(operation: Operation) -> Request:
+        values = tuple({**binding.values(operation), **extra} for binding in bindings)
+        return Request(operation, device.target, device.compute_units, values, schedule, options.splits)
+
+    readings = [request(operation) for operation in _shared_operations(bindings)]
+    name = getattr(options.instance, "name", options.instance)
+    return Execution(device, choose(readings, options.catalog, name, options.settings), bindings)
+
+
+def _shared_operations(bindings: Sequence[Binding]) -> list[Operation]:
+    """Those that suit every group.
+
+    Groups that differ in layout, or in how an operand broadcasts, share the widest reading of them, which the instance
+    that takes any strides can run.
+    """
+    distinct = {binding.readings(): binding for binding in bindings}.values()
+    each = [list(binding.operations()) for binding in distinct]
+    types = {
+        (ops[0].a, ops[0].b, ops[0].outs, *sorted(binding.dtypes.items()))
+        for binding, ops in zip(distinct, each, strict=True)
+    }
+    if len(types) > 1:
+        raise GemmeryError("the groups differ in their dtypes; convert them, or make a call for each dtype")
+    shared = [operation for operation in each[0] if all(operation in others for others in each[1:])]
+    return shared or [bindings[0].widest(list(distinct))]
+
+
+def make_outputs(tensors: dict[str, Value], binding: Binding, like: object, stream: int) -> tuple[object, ...]:
+    """New outputs, which are also added to `tensors`."""
+    made = tuple(arrays.empty_like_kind(like, binding.shape, dtype) for dtype in binding.outs)
+    for key, array in zip(output_keys(len(made)), made, strict=True):
+        tensors[key] = arrays.view(array, key, stream)
+    return made

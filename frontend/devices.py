@@ -1,0 +1,70 @@
+"""Finding the device that a call runs on."""
+
+import functools
+import re
+import warnings
+from pathlib import Path
+
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.targets import Target, find_target
+from gemmery.runtime.devices import cuda, hip
+from gemmery.runtime.devices.base import Device
+from gemmery.settings import Settings
+
+DEFAULT_SIMULATED = "gfx942"
+
+
+def open_device(name: object) -> Device:
+    """The device called `hip:0`, `cuda:0` or `sim:gfx942`."""
+    kind, _, detail = str(name).strip().lower().partition(":")
+    if kind == "sim":
+        return _simulator(find_target(detail or DEFAULT_SIMULATED), Settings.current().cache_path)
+    if kind not in ("hip", "cuda") or not re.fullmatch("[0-9]*", detail):
+        raise GemmeryError(f"unknown device {name!r}; write it as hip:0, cuda:0 or sim:gfx942")
+    return _gpu(kind, int(detail or 0))
+
+
+@functools.cache
+def gpu_names() -> tuple[str, ...]:
+    return (*(f"hip:{index}" for index in range(hip.count())), *(f"cuda:{index}" for index in range(cuda.count())))
+
+
+def default_device(targets: tuple[str, ...] = ()) -> Device:
+    """The first GPU, or where there is none the simulator, for one of `targets` if it can."""
+    if names := gpu_names():
+        return open_device(names[0])
+    _warn_of_simulator()
+    simulated = [name for name in targets if find_target(name).platform == "amd"]
+    return open_device(f"sim:{simulated[0] if simulated and DEFAULT_SIMULATED not in simulated else DEFAULT_SIMULATED}")
+
+
+def device_for(target: str) -> Device:
+    """A GPU of this target, or else its simulator."""
+    for device in map(open_device, gpu_names()):
+        if device.target.name == target:
+            return device
+    if find_target(target).platform != "amd":
+        raise GemmeryError(f"there is no {target} GPU here, and the simulator runs AMD targets only; use such a GPU")
+    return open_device(f"sim:{target}")
+
+
+@functools.cache
+def _warn_of_simulator() -> None:
+    warnings.warn(
+        "no GPU was found, so gemmery runs its kernels in the simulator, which is slow; "
+        f"pass device='sim:{DEFAULT_SIMULATED}' to ask for it, or run `gemmery doctor`",
+        stacklevel=6,
+    )
+
+
+@functools.cache
+def _gpu(kind: str, index: int) -> Device:
+    return hip.HipDevice(index) if kind == "hip" else cuda.CudaDevice(index)
+
+
+@functools.cache
+def _simulator(target: Target, cache: Path) -> Device:
+    from gemmery.codegen.toolchains.host import HostCompiler
+    from gemmery.runtime.devices.sim import Simulator
+
+    return Simulator(target, HostCompiler(cache / "simulator"))

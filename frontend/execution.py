@@ -1,0 +1,190 @@
+"""Running a chosen instance on a call's arrays: aliasing checks, host copies and the workspace."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+import numpy as np
+
+from gemmery import arrays
+from gemmery.arrays import View
+from gemmery.binding import Binding, Value
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.lookup import Choice
+from gemmery.runtime.devices.base import Device, Memory
+from gemmery.runtime.launch import Runner
+
+Tensors = Mapping[str, Value]  # by a binding's keys
+_SIMULATED_WORK = 2**37  # multiply-adds, padding included: about a minute with matrix instructions
+_F32_MAX = float(np.finfo(np.float32).max)
+
+
+def label(key: str) -> str:
+    return f"operand {key[1:]!r}" if key.startswith(":") else key
+
+
+def check_outputs(tensors: Tensors) -> None:
+    """An output may be an operand itself, since each element is read just before it is written. It overlaps no other."""
+    for key, out in tensors.items():
+        if not key.startswith("out"):
+            continue
+        assert isinstance(out, View)
+        if not out.writable:
+            raise GemmeryError(f"{key} is read-only; pass a writable array, or leave it out")
+        if arrays.self_overlaps(out):
+            raise GemmeryError(f"{key} has strides {out.strides}, so its elements overlap; pass an array of its own")
+        for name, other in tensors.items():
+            if name == key or not isinstance(other, View) or not arrays.overlap(out, other):
+                continue
+            if not (name.startswith(":") and _same_elements(out, other)):
+                raise GemmeryError(f"{key} overlaps {label(name)}, which it would overwrite too soon; pass a copy")
+
+
+def check_across_groups(groups: Sequence[Tensors]) -> None:
+    """Groups run at once, so one's output overlaps nothing of another's. Only arrays whose spans meet are compared."""
+    spans = [
+        (*arrays.span(value), index, key, value)
+        for index, tensors in enumerate(groups)
+        for key, value in tensors.items()
+        if isinstance(value, View)
+    ]
+    begun: dict[bool, list[tuple[int, int, str, View]]] = {False: [], True: []}  # by whether they are outputs
+    for low, high, index, key, view in sorted(spans, key=lambda span: span[0]):
+        is_output = key.startswith("out")
+        for kind in {True, not is_output}:
+            begun[kind] = [entry for entry in begun[kind] if entry[0] > low]
+            for _, other_index, other_key, other in begun[kind]:
+                if other_index != index and arrays.overlap(view, other):
+                    raise GemmeryError(
+                        f"{label(key)} of group {index} overlaps {label(other_key)} of group {other_index}, "
+                        "and groups run at once; give each output memory of its own"
+                    )
+        begun[is_output].append((high, index, key, view))
+
+
+def _same_elements(out: View, operand: View) -> bool:
+    def walk(view: View) -> list[tuple[int, int, int]]:
+        axes = enumerate(zip(view.shape[::-1], view.strides[::-1], strict=True))
+        return [(axis, size, stride) for axis, (size, stride) in axes if size > 1]
+
+    return (out.address, out.dtype.size, walk(out)) == (operand.address, operand.dtype.size, walk(operand))
+
+
+def check_simulated_size(choice: Choice) -> None:
+    (tile_m, tile_n, tile_k), packed = choice.record.tile, choice.request.operation.grouping == "packed"
+    work = sum(
+        (-(-group["m"] // tile_m) + group["batch"] if packed else -(-group["m"] // tile_m) * group["batch"])
+        * tile_m
+        * -(-group["n"] // tile_n)
+        * tile_n
+        * max(group["k"], tile_k)
+        for group in choice.request.groups
+    )
+    if work > _SIMULATED_WORK:
+        raise GemmeryError(
+            f"this problem takes {work:.1e} multiply-adds and the simulator's limit is {_SIMULATED_WORK:.1e}; "
+            "use a smaller one, or a GPU"
+        )
+
+
+class Execution:
+    """A choice, ready to run on a device. It holds no arrays. A list of groups has a binding for each."""
+
+    def __init__(self, device: Device, choice: Choice, bindings: Sequence[Binding]) -> None:
+        if device.simulated:
+            check_simulated_size(choice)
+        operation = choice.request.operation
+        self.device, self.record = device, choice.record
+        self.runner = Runner(device, choice.record, choice.files, choice.request, choice.splits)
+        self._names = list(bindings[0].keys(operation).items())
+        if operation.grouping == "packed":
+            self._names.append(("offsets", "offsets"))
+        self._integers = {name for name, tensor in operation.inputs.items() if tensor.dtype.is_integer}
+        self._outer = bindings[0].outer
+
+    def run(self, groups: Sequence[Tensors], like: object, stream: int, own_stream: bool, workspace: object) -> None:
+        """`like` is one of the caller's arrays, and `own_stream` says whether `stream` is its framework's current one."""
+        first = groups[0]["a"]
+        assert isinstance(first, View)
+        address, keep = self._workspace(workspace, like, stream, own_stream)
+        if first.device == "cpu" and not self.device.simulated:
+            self._run_from_host(groups, address, stream)
+        else:
+            self._launch(groups, address, stream)
+        del keep
+
+    def _launch(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
+        if not self._outer:
+            self.runner([self._live(tensors) for tensors in groups], workspace, stream)
+            return
+        for indices in product(*(range(axis.size) for axis in self._outer)):
+            moved = dict(groups[0])
+            for key, value in moved.items():
+                if isinstance(value, View):
+                    offset = sum(axis.strides[key] * index for axis, index in zip(self._outer, indices, strict=True))
+                    moved[key] = value._replace(address=value.address + offset * value.dtype.size)
+            self.runner([self._live(moved)], workspace, stream)
+
+    def _live(self, tensors: Tensors) -> dict[str, float]:
+        live: dict[str, float] = {}
+        for name, key in self._names:
+            value = tensors[key]
+            if isinstance(value, View):
+                live[name] = value.address
+            elif name not in self._integers:
+                live[f"{name}_value"] = value if abs(value) <= _F32_MAX else value * math.inf
+            elif isinstance(value, int) and -(2**31) <= value < 2**31:
+                live[f"{name}_value"] = value
+            else:
+                raise GemmeryError(
+                    f"{label(key)} is {value}, and this kernel takes a 32-bit integer; plan it as a float"
+                )
+        return live
+
+    def _workspace(self, given: object, like: object, stream: int, own_stream: bool) -> tuple[int, object]:
+        size = self.runner.workspace_bytes
+        if not size:
+            return 0, None
+        if given is None:
+            given = arrays.scratch(like, size) if own_stream else None
+            if given is None:
+                memory = self.device.allocate(size, stream)
+                return memory.address, memory
+        view = arrays.view(given, "workspace", stream, as_bytes=True)
+        wanted = "cpu" if self.device.simulated else self.device.name
+        if view.device != wanted:
+            raise GemmeryError(f"the workspace is on {view.device}; put it on {wanted}, or leave it out")
+        low, high = arrays.span(view)
+        if high - low != math.prod(view.shape) * view.dtype.size or not view.writable:
+            raise GemmeryError("the workspace has gaps or is read-only; pass a contiguous, writable array")
+        if high - low < size:
+            raise GemmeryError(f"the workspace has {high - low} bytes; give it plan.workspace_bytes, which is {size}")
+        return low, view
+
+    def _run_from_host(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
+        device = self.device
+        copies: dict[tuple[int, int, bool], Memory] = {}
+        results: list[tuple[View, int]] = []
+
+        def copied(key: str, value: Value) -> Value:
+            if not isinstance(value, View):
+                return value
+            # The copy keeps the original's alignment, for which the instance was chosen.
+            (low, high), is_output = arrays.span(value), key.startswith("out")
+            if (low, high, is_output) not in copies:
+                memory = copies[low, high, is_output] = device.allocate(high - low + 16, stream)
+                # Rows past the last packed group are not written, and must come back as they were.
+                if high > low and (not is_output or "offsets" in groups[0]):
+                    device.upload(memory.address + low % 16, low, high - low, stream)
+            start = copies[low, high, is_output].address + low % 16
+            if is_output:
+                results.append((value, start))
+            return value._replace(address=start + value.address - low)
+
+        self._launch([{key: copied(key, value) for key, value in group.items()} for group in groups], workspace, stream)
+        for out, start in results:
+            low, high = arrays.span(out)
+            buffer = np.empty(high - low, np.uint8)
+            device.download(buffer.ctypes.data, start, high - low, stream)
+            landed = out._replace(address=buffer.ctypes.data + out.address - low, owner=buffer)
+            arrays.host_array(out)[...] = arrays.host_array(landed)

@@ -1,0 +1,52 @@
+"""Compile on demand: an operation's whole default family is ranked, and only the winner is built, into the cache."""
+
+import functools
+from collections.abc import Mapping
+
+from gemmery.codegen.builder import build_instances
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.expansion import default_instances
+from gemmery.codegen.spec.instance import Instance
+from gemmery.codegen.spec.operation import Operation
+from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.targets import Target
+from gemmery.runtime.catalog import Files
+from gemmery.runtime.request import Request
+from gemmery.settings import Settings
+
+
+def family(request: Request, name: str | None = None) -> Mapping[str, Instance]:
+    """The instances that a request may get, by name; or the family that has the one called `name`."""
+    # An operation's spelling does not count in comparisons, but its instances carry it.
+    operation = request.operation
+    families = (
+        _family(request.target, operation, schedule, operation.written, operation.names)
+        for schedule in (request.schedule, *(SCHEDULES if name else ()))
+    )
+    return next((found for found in families if name is None or name in found), {})
+
+
+@functools.lru_cache(maxsize=256)
+def _family(target: Target, operation: Operation, schedule: str | None, *spelling: object) -> Mapping[str, Instance]:
+    instances = default_instances(target, operation, **({"schedule": schedule} if schedule else {}))
+    return {instance.name: instance for instance in instances}
+
+
+_built: dict[tuple[str, Settings], tuple[Record, Files]] = {}
+
+
+def compile_winner(request: Request, name: str, settings: Settings) -> tuple[Record, Files]:
+    if (name, settings) not in _built:
+        folder = settings.cache_path.absolute()
+        try:
+            outcome = build_instances([family(request, name)[name]], folder, jobs=1)
+        except GemmeryError as error:
+            if str(folder) not in str(error):
+                raise
+            raise GemmeryError(f"{error} (this is the cache; GEMMERY_CACHE moves it)") from None
+        outcome.raise_failures()
+        (record,) = outcome.records
+        assert record.build
+        _built[name, settings] = record, Files(folder, record.build)
+    return _built[name, settings]

@@ -1,0 +1,125 @@
+"""Reading a catalog."""
+
+import gzip
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from gemmery.codegen.spec import index
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.operation import Operation
+from gemmery.codegen.spec.record import Build, Record
+from gemmery.runtime.problem import Problem
+from gemmery.runtime.request import Request
+from gemmery.runtime.selection import Verdict, best, judge
+
+_LISTED = 12  # operations or names in an error
+
+
+@dataclass(frozen=True)
+class Files:
+    """One built instance's files."""
+
+    folder: Path
+    build: Build
+
+    def binary(self) -> bytes:
+        data = self._read(self.build.object)
+        if hashlib.sha256(data).hexdigest() != self.build.sha256:
+            raise GemmeryError(f"{self.folder / self.build.object} is truncated or altered; build the catalog again")
+        return data
+
+    def source(self) -> str:
+        return self._read(self.build.source).decode()
+
+    def assembly(self) -> str:
+        return gzip.decompress(self._read(self.build.assembly)).decode()
+
+    def _read(self, relative: str) -> bytes:
+        if Path(relative).is_absolute() or ".." in Path(relative).parts:
+            raise GemmeryError(f"the index of {self.folder} names {relative}, outside the catalog; build it again")
+        try:
+            return (self.folder / relative).read_bytes()
+        except OSError as error:
+            raise GemmeryError(
+                f"cannot read {self.folder / relative}: {error.strerror}; build the catalog again"
+            ) from None
+
+
+class Catalog:
+    """A folder of built instances. Its index is read at the first use, and nothing in it is ever written."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        if not (self.path / index.INDEX).is_file():
+            raise GemmeryError(f"{path} is not a catalog: it has no {index.INDEX}; make one with `gemmery build -o`")
+
+    @cached_property
+    def instances(self) -> Sequence[Record]:
+        return tuple(index.load(self.path))
+
+    def __len__(self) -> int:
+        return len(self.instances)
+
+    def __iter__(self) -> Iterator[Record]:
+        return iter(self.instances)
+
+    def __getitem__(self, name: str) -> Record:
+        """The instance of this name, or the only one whose name contains it."""
+        matches = [record for record in self if record.name == name] or [r for r in self if name in r.name]
+        if len(matches) == 1:
+            return matches[0]
+        if not matches:
+            raise GemmeryError(f"{self.path} has no instance {name!r}; `gemmery list` shows their names")
+        listed = "".join(f"\n  {record.name}" for record in matches[:_LISTED])
+        raise GemmeryError(f"{len(matches)} instances have {name!r} in their names; choose one, such as:{listed}")
+
+    def __repr__(self) -> str:
+        return f"Catalog({str(self.path)!r})"
+
+    def select(self, problem: Problem) -> Record:
+        """The best instance that supports the problem. If there is none, the error gives each one's reasons."""
+        return best(self.explain(problem), problem.request).instance
+
+    def candidates(self, problem: Problem) -> list[Record]:
+        """The instances that support the problem, best first."""
+        return [
+            verdict.instance for verdict in judge(self._serving(problem.request), problem.request) if verdict.supported
+        ]
+
+    def explain(self, problem: Problem) -> list[Verdict]:
+        """For each instance of the problem's operation, its modelled time or why it refuses."""
+        if not (records := self._serving(problem.request)):
+            raise self._lacks(problem.request)
+        return judge(records, problem.request)
+
+    def _files(self, record: Record) -> Files:
+        assert record.build
+        return Files(self.path, record.build)
+
+    def _serving(self, request: Request) -> Sequence[Record]:
+        return self._by_operation.get((request.target.name, request.operation), ())
+
+    def _lacks(self, request: Request) -> GemmeryError:
+        target = request.target.name
+        operations = [operation for name, operation in self._by_operation if name == target]
+        if not operations:
+            others = ", ".join(sorted({name for name, _ in self._by_operation})) or "no target"
+            return GemmeryError(f"{self.path} is built for {others}; build it with --target {target}")
+        wanted = request.operation
+        operations.sort(key=lambda op: (op.epilogue != wanted.epilogue, op.a != wanted.a, op.layout != wanted.layout))
+        listed = "".join(f"\n  {operation}" for operation in operations[:_LISTED])
+        return GemmeryError(
+            f"{self.path} has no {target} instance for {wanted}; build one. The nearest that it has:{listed}"
+        )
+
+    @cached_property
+    def _by_operation(self) -> dict[tuple[str, Operation], list[Record]]:
+        grouped = defaultdict(list)
+        for record in self.instances:
+            grouped[record.target, record.operation].append(record)
+        return dict(grouped)

@@ -1,0 +1,101 @@
+"""Launching an instance by its record."""
+
+import ctypes
+import struct
+from collections.abc import Mapping, Sequence
+
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.expressions import evaluate, round_up
+from gemmery.codegen.spec.record import ARGUMENT_BYTES, Argument, Record, argument_offsets
+from gemmery.runtime.devices.base import Device, Dispatch, Image, TensorMap
+from gemmery.runtime.request import Request, Values
+
+Live = Mapping[str, float]  # what may change from call to call: addresses, and scalars that go by value
+_FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f", "map": "128s"}
+_WORKSPACE_ALIGNMENT = 128
+
+
+class _Packer:
+    """Packs one list of arguments, with all that a plan fixes worked out beforehand."""
+
+    def __init__(self, device: Device, arguments: tuple[Argument, ...], values: Values) -> None:
+        self.offsets, end = argument_offsets(arguments)
+        self.size = round_up(end, max(ARGUMENT_BYTES[argument.type] for argument in arguments))
+        layout, self._fixed = "<", list[object]()
+        self._live: list[tuple[int, str]] = []
+        self._maps: list[tuple[int, str, TensorMap]] = []
+        for position, (argument, offset) in enumerate(zip(arguments, self.offsets, strict=True)):
+            layout += f"{offset - struct.calcsize(layout)}x{_FORMATS[argument.type]}"
+            if box := argument.map:
+                sizes, strides = (tuple(evaluate(text, values) for text in part) for part in (box.sizes, box.strides))
+                tensor_map = TensorMap(box.element_bytes, sizes, strides, box.box, box.swizzle_bytes)
+                self._maps.append((position, argument.value, tensor_map))
+                self._fixed.append(b"")
+            elif argument.type == "pointer" or argument.name.endswith("_value"):
+                self._live.append((position, argument.value))
+                self._fixed.append(0)
+            else:
+                self._fixed.append(evaluate(argument.value, values))
+        self._pack, self._encode = struct.Struct(layout).pack, device.encode
+
+    def pack(self, live: Live) -> bytes:
+        values = self._fixed.copy()
+        for position, name in self._live:
+            values[position] = live.get(name, 0)
+        for position, name, tensor_map in self._maps:
+            values[position] = self._encode(tensor_map, int(live[name]))
+        return self._pack(*values)
+
+
+class Runner:
+    """An instance, bound to a device and to a problem's sizes and strides."""
+
+    def __init__(self, device: Device, record: Record, image: Image, request: Request, splits: int) -> None:
+        assert record.build
+        launch, self._device = record.launch, device
+        values, self._rows = dict(request.groups[0]), list[_Packer]()
+        if launch.row:
+            tiles = 0
+            for group in request.groups:
+                self._rows.append(_Packer(device, launch.row, {**group, "first_tile": tiles}))
+                tiles += evaluate(launch.tiles, group)
+            values |= {"tiles": tiles, "batch": len(request.groups), "k": max(group["k"] for group in request.groups)}
+        else:
+            values["tiles"] = evaluate(launch.tiles, values)
+        values |= {"units": request.units, "splits": splits}
+        for name, text in launch.definitions:
+            values[name] = evaluate(text, values)
+
+        self.splits = values["splits"]
+        self._scratch_bytes = evaluate(launch.workspace, values)
+        self._zeroed = launch.zeroed and self._scratch_bytes > 0
+        needed = self._scratch_bytes + sum(row.size for row in self._rows)
+        self.workspace_bytes = needed and needed + _WORKSPACE_ALIGNMENT  # so that any address will do
+        self._arguments = _Packer(device, launch.arguments, values)
+        self._launchers = []
+        for step in launch.steps:
+            if blocks := evaluate(step.blocks, values):
+                dispatch = Dispatch(
+                    step.kernel, blocks, step.threads, step.dynamic_lds, self._arguments.offsets, step.overlap
+                )
+                self._launchers.append(device.launcher(record.build.sha256, image, dispatch))
+
+    def __call__(self, groups: Sequence[Live], workspace: int, stream: int) -> None:
+        live = groups[0]
+        if self.workspace_bytes:
+            workspace = round_up(workspace, _WORKSPACE_ALIGNMENT)
+            live = {**live, "workspace": workspace, "table": workspace + self._scratch_bytes}
+            if self._zeroed:
+                self._device.fill(workspace, 0, self._scratch_bytes, stream)
+            if self._rows:
+                self._write_table(workspace + self._scratch_bytes, groups, stream)
+        arguments = self._arguments.pack(live)
+        for launcher in self._launchers:
+            launcher(arguments, stream)
+
+    def _write_table(self, address: int, groups: Sequence[Live], stream: int) -> None:
+        if len(groups) != len(self._rows):
+            raise GemmeryError(f"this launch was prepared for {len(self._rows)} groups, not {len(groups)}")
+        table = b"".join(row.pack(live).ljust(row.size, b"\0") for row, live in zip(self._rows, groups, strict=True))
+        buffer = ctypes.create_string_buffer(table, len(table))
+        self._device.upload(address, ctypes.addressof(buffer), len(table), stream)

@@ -1,0 +1,89 @@
+"""`Problem`: a GEMM described by numbers, for choosing an instance with no arrays and no GPU at hand."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
+
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.operation import Operand, Operation, define, parse_dtypes
+from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.request import Request, check_schedule, tensor_values
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that an instance's support and speed depend on.
+
+    Left out, arrays are packed from a 16-byte-aligned base, and a named epilogue's operands are of their usual kinds
+    and the output's dtype.
+    """
+
+    m: int
+    n: int
+    k: int
+    _: KW_ONLY
+    target: str
+    dtype: object = "f16"  # of A and B, or each one's as in "f16 x i8"
+    layout: str = "rcr"
+    epilogue: str | None = None
+    operands: Mapping[str, str] | None = field(default=None, hash=False)  # as in {"bias": "f16[n]"}
+    out_dtype: object = None
+    lda: int | None = None
+    ldb: int | None = None
+    ldc: int | None = None
+    alignment: int = 16  # of every array's first element, in bytes
+    batch: int = 1
+    groups: int | None = None  # of a grouped GEMM, whose rows add up to `m`
+    packed: bool = True  # whether those groups are packed rows with offsets, or else a list
+    schedule: str | None = None
+    splits: int | None = None
+    compute_units: int | None = None  # if not those of the target's typical card
+    request: Request = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for name in ("m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "groups", "compute_units"):
+            value, least = getattr(self, name), int(name in ("alignment", "groups", "compute_units"))
+            if value is None and name in ("lda", "ldb", "ldc", "groups", "compute_units"):
+                continue
+            if not isinstance(value, Integral) or int(value) < least:
+                raise GemmeryError(f"{name} is {value!r}; give a whole number from {least} up")
+            object.__setattr__(self, name, int(value))
+        if self.groups and self.batch != 1:
+            raise GemmeryError("a problem has a batch or groups, not both; leave one out")
+        grouping = "none" if not self.groups else "packed" if self.packed else "list"
+        operation = define(
+            *parse_dtypes(self.dtype), self.layout, self.epilogue, self.operands, self.out_dtype, grouping
+        )
+        target = find_target(self.target)
+        if grouping == "list":
+            assert self.groups
+            each, more = divmod(self.m, self.groups)
+            groups = tuple(self._values(operation, each + (group < more), 1) for group in range(self.groups))
+        else:
+            groups = (self._values(operation, self.m, self.groups or self.batch),)
+        schedule = check_schedule(self.schedule, self.splits)
+        request = Request(operation, target, self.compute_units or target.compute_units, groups, schedule, self.splits)
+        object.__setattr__(self, "request", request)
+
+    def _values(self, operation: Operation, m: int, batch: int) -> dict[str, int]:
+        sizes = {"m": m, "n": self.n, "k": self.k, "batch": batch}
+        values = dict(sizes)
+        for name, tensor in operation.tensors.items():
+            strides = self._strides(name, tensor, sizes)
+            if operation.grouping == "packed" and name != "b":
+                strides["g"] = 0
+            values |= tensor_values(name, tensor.axes, sizes, strides, self.alignment)
+        return values
+
+    def _strides(self, name: str, tensor: Operand, sizes: Mapping[str, int]) -> dict[str, int]:
+        if len(tensor.axes) < 2:
+            return dict.fromkeys(tensor.axes, 1)
+        outer, inner = tensor.axes
+        label = {"a": "lda", "b": "ldb"}.get(name, "ldc" if name.startswith("out") else "")
+        leading = getattr(self, label, None)
+        if leading is not None and leading < sizes[inner] and (leading or label == "ldc"):
+            raise GemmeryError(
+                f"{label} is {leading}, less than {inner.upper()} = {sizes[inner]}; check it and the layout"
+            )
+        leading = sizes[inner] if leading is None else leading
+        return {inner: 1, outer: leading, "g": leading * sizes[outer]}

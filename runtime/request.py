@@ -1,0 +1,44 @@
+"""A problem as selection and launching see it: an operation, and a number for every variable that records use."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.errors import GemmeryError, unknown
+from gemmery.codegen.spec.expressions import round_up
+from gemmery.codegen.spec.operation import Operation
+from gemmery.codegen.spec.targets import Target
+
+Values = Mapping[str, int]
+
+
+class Request(NamedTuple):
+    operation: Operation
+    target: Target
+    units: int
+    # One set of values, or one for each of a list of groups. Only the alignment of an address counts here.
+    groups: tuple[Values, ...]
+    schedule: str | None = None
+    splits: int | None = None
+
+
+def check_schedule(schedule: str | None, splits: int | None) -> str | None:
+    """The schedule that is asked for, by name or by giving a number of splits."""
+    if schedule is not None and (not isinstance(schedule, str) or schedule not in SCHEDULES):
+        raise unknown("schedule", schedule, SCHEDULES)
+    if splits is None:
+        return schedule
+    if not isinstance(splits, int) or splits < 1:
+        raise GemmeryError(f"splits is {splits!r}; give a whole number from 1 up")
+    if schedule and SCHEDULES[schedule].division != "split_k":
+        raise GemmeryError(f"the {schedule} schedule takes no splits; leave them out, or use split_k")
+    return schedule or ("split_k" if splits > 1 else None)
+
+
+def tensor_values(name: str, axes: str, sizes: Values, strides: Values, address: int) -> dict[str, int]:
+    """The variables of one tensor. An axis of one element has no stride to speak of, so it gets one that suits all."""
+    values = {name: address, f"{name}_g": strides.get("g", 0) if sizes["batch"] > 1 else 0}
+    for axis in axes:
+        free = 1 if axis == axes[-1] else round_up(max(sizes[axes[-1]], 1), 16)
+        values[f"{name}_{axis}"] = strides[axis] if sizes[axis] > 1 else free
+    return values

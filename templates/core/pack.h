@@ -1,0 +1,71 @@
+template <int BYTES> struct Bits { using Type = u32; };
+template <> struct Bits<2> { using Type = u16; };
+template <> struct Bits<1> { using Type = u8; };
+
+// N neighbouring elements, packed into 32-bit registers.
+template <class T, int N> struct Pack {
+  static constexpr int SIZE = sizeof(T), BYTES = N * SIZE, WORDS = (BYTES + 3) / 4;
+  static constexpr int NATURAL = BYTES < 16 ? BYTES : 16;
+  using Raw = typename Bits<SIZE>::Type;
+  using Words = Vector<u32, WORDS>;
+  Words words;
+
+  DEVICE T operator[](int i) const { return bit_cast<T>(Raw(words[i * SIZE / 4] >> (i * SIZE % 4 * 8))); }
+  // The place must still be zero.
+  DEVICE void put(int i, T value) { words[i * SIZE / 4] |= u32(bit_cast<Raw>(value)) << (i * SIZE % 4 * 8); }
+
+  template <int ALIGN = NATURAL> static DEVICE Pack load(const void* from) {
+    Pack pack;
+    if constexpr (BYTES < 4) pack.words[0] = read<typename Bits<BYTES>::Type, ALIGN>(from);
+    else pack.words = read<Words, ALIGN>(from);
+    return pack;
+  }
+  template <int ALIGN = NATURAL> DEVICE void store(void* to) const {
+    if constexpr (BYTES < 4) write<typename Bits<BYTES>::Type, ALIGN>(to, words[0]);
+    else write<Words, ALIGN>(to, words);
+  }
+
+  // The first `count` elements, `step` apart, and zeros after them. Nothing beyond them is touched.
+  static DEVICE Pack gather(const T* from, i64 step, int count) {
+    Pack pack{};
+    if (step == 1 && count >= N) return load<SIZE>(from);
+    if (count > 0) {
+      UNROLL for (int i = 0; i < N; ++i) {
+        const T value = *from;
+        pack.put(i, i < count ? value : T{});
+        from += i + 1 < count ? step : 0;
+      }
+    }
+    return pack;
+  }
+  DEVICE void scatter(T* to, i64 step, int count) const {
+    if (step == 1 && count >= N) return store<SIZE>(to);
+    UNROLL for (int i = 0; i < N; ++i)
+      if (i < count) to[i * step] = (*this)[i];
+  }
+};
+
+template <class T, class U> constexpr bool SAME = false;
+template <class T> constexpr bool SAME<T, T> = true;
+
+// Rounds each value once. 16-bit floats go in pairs, which is one instruction on some targets.
+template <class T, int N, class Wide> DEVICE Pack<T, N> narrow_all(const Wide (&values)[N]) {
+  Pack<T, N> pack{};
+  if constexpr (sizeof(T) == 2 && N > 1 && SAME<Wide, f32>) {
+    UNROLL for (int i = 0; i < N / 2; ++i) pack.words[i] = narrow_pair<T>(values[2 * i], values[2 * i + 1]);
+  } else {
+    UNROLL for (int i = 0; i < N; ++i) pack.put(i, narrow<T>(values[i]));
+  }
+  return pack;
+}
+
+// To the type that the instruction multiplies, which holds every value exactly.
+template <class To, class From, int N> DEVICE Pack<To, N> convert(const Pack<From, N>& from) {
+  if constexpr (SAME<To, From>) {
+    return from;
+  } else {
+    f32 values[N];
+    UNROLL for (int i = 0; i < N; ++i) values[i] = widen(from[i]);
+    return narrow_all<To>(values);
+  }
+}

@@ -1,0 +1,16 @@
+#ifndef __global__
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+#define __shared__ __attribute__((shared))
+#define __launch_bounds__(threads, waves) \
+  __attribute__((amdgpu_flat_work_group_size(threads, threads), amdgpu_waves_per_eu(waves)))
+#endif
+#ifndef UNROLL
+#define UNROLL _Pragma("unroll")
+#endif
+#ifndef PIN
+#define PIN(value) asm volatile("" : "+v"(value))
+#endif
+#define DEVICE __device__ inline __attribute__((always_inline))
+#define COPY_BYTES __builtin_memcpy
+#define CONSTEXPR constexpr

@@ -26,17 +26,32 @@ def constants_of(instance: Instance) -> list[Constants]:
     lines = [
         _line("a block's share of the problem", TILE_M=m, TILE_N=n, TILE_K=k),
         _line("the same tile as the kernel holds it", ROWS=geometry.rows, COLS=geometry.cols),
-        _line("blocks that work together", CLUSTER_M=instance.cluster[0], CLUSTER_N=instance.cluster[1], CLUSTER=geometry.cluster_size),
+        _line(
+            "blocks that work together",
+            CLUSTER_M=instance.cluster[0],
+            CLUSTER_N=instance.cluster[1],
+            CLUSTER=geometry.cluster_size,
+        ),
         _line("the order of tiles", BAND=band, CHIPLETS=target.chiplets),
         _line("a block", WAVE=target.wave, THREADS=geometry.threads, OCCUPANCY=geometry.occupancy),
-        _line("one instruction's sums", ATOM_ROWS=geometry.atom[0], ATOM_COLS=geometry.atom[1], RUN=geometry.instruction.lanes.run),
-        _line("a wave's sums", ROW_ATOMS=geometry.atoms[0], COL_ATOMS=geometry.atoms[1], ROW_PITCH=64 if hopper else geometry.atom[0]),
+        _line(
+            "one instruction's sums",
+            ATOM_ROWS=geometry.atom[0],
+            ATOM_COLS=geometry.atom[1],
+            RUN=geometry.instruction.lanes.run,
+        ),
+        _line(
+            "a wave's sums",
+            ROW_ATOMS=geometry.atoms[0],
+            COL_ATOMS=geometry.atoms[1],
+            ROW_PITCH=64 if hopper else geometry.atom[0],
+        ),
         _line("one K tile, and all", BUFFER_BYTES=geometry.buffer_bytes, LDS_BYTES=geometry.lds_bytes),
         *(_hopper(instance) if hopper else _tiled(instance)),
         *_store(instance),
         _line("whether a block takes several pieces of work", PERSISTENT=is_persistent(instance)),
         _line("whether the output's edge never cuts a run of columns", WHOLE_RUNS=has_whole_runs(instance, geometry)),
-    ]  # fmt: skip
+    ]
     if schedule.has_partials:
         lines.append(_line("whether a tile's partial sums share one slot", ATOMIC=schedule.atomic))
         lines.append(_line("the kernel that adds them", REDUCE_THREADS=REDUCE_THREADS, REDUCE_RUN=REDUCE_RUN))
@@ -48,10 +63,21 @@ def _tiled(instance: Instance) -> list[Constants]:
     instruction, waves = geometry.instruction, geometry.waves_down * geometry.waves_across
     slices, parts = geometry.depth // instruction.slice_k, instruction.read_bytes // instruction.lane_bytes
     lines = [
-        _line("waves that multiply; threads that load", WAVES=waves, WAVES_ACROSS=geometry.waves_across, LOADERS=geometry.loaders),
-        _line("a row of a K tile", ROW_BYTES=geometry.row_bytes, SLICES=slices, READ_BYTES=instruction.read_bytes, PARTS=parts),
+        _line(
+            "waves that multiply; threads that load",
+            WAVES=waves,
+            WAVES_ACROSS=geometry.waves_across,
+            LOADERS=geometry.loaders,
+        ),
+        _line(
+            "a row of a K tile",
+            ROW_BYTES=geometry.row_bytes,
+            SLICES=slices,
+            READ_BYTES=instruction.read_bytes,
+            PARTS=parts,
+        ),
         _line("whether A and B are loaded in aligned, whole 16 bytes", ALIGNED_INPUTS=instance.aligned != "none"),
-    ]  # fmt: skip
+    ]
     if instance.pipeline == "direct_lds":
         lines.append(_line("a lane's load to LDS", DIRECT_BYTES=instance.target.direct_load_bytes))
     if instance.pipeline == "interleaved":
@@ -63,12 +89,14 @@ def _hopper(instance: Instance) -> list[Constants]:
     geometry, operation = instance.geometry, instance.operation
     return [
         _line("the ring of K tiles", STAGES=geometry.stages, BARRIER_OFFSET=geometry.lds_bytes - BARRIER_BYTES),
-        _line("warpgroups that multiply; one wgmma's depth", CONSUMERS=geometry.consumers, PART_K=geometry.instruction.k),
+        _line(
+            "warpgroups that multiply; one wgmma's depth", CONSUMERS=geometry.consumers, PART_K=geometry.instruction.k
+        ),
         _line("threads for which one frees a stage", RELEASERS=32 if geometry.converts else 128),
         _line("results of the epilogue", OUTPUTS=len(operation.outs)),
         _line("whether consumers take tiles in turn", PINGPONG=instance.pingpong),
         _line("whether tensor maps come from a table", MAPS_IN_MEMORY=operation.grouping == "list"),
-    ]  # fmt: skip
+    ]
 
 
 def _store(instance: Instance) -> list[Constants]:

@@ -119,7 +119,7 @@ class Trial:
             return self._random.integers(-128, 128, shape, np.int8)
         steps = 2 if dtype.is_fp8 else 32
         grid = (np.arange(-2 * steps, 2 * steps + 1) / steps).astype(dtype.numpy)
-        return grid[self._random.integers(0, grid.size, shape, np.uint8)]
+        return grid.take(self._random.integers(0, grid.size, shape, np.uint8))
 
     def _reference(self, group: Mapping[str, _Tensor]) -> tuple[Array, dict[str, Array]]:
         operation = self._request.operation

@@ -62,7 +62,7 @@ def _cost(layout: LdsLayout) -> float:
 
 
 def _twists(chunks: int) -> Iterator[tuple[str, int]]:
-    """The low bits of a row spread a read, whose lanes take neighbouring rows; higher ones spread a transposing write."""
+    """A row's low bits spread a read, whose lanes take neighbouring rows; higher ones spread a transposing write."""
     if chunks == 1:
         yield "0", 1
         return

@@ -174,7 +174,7 @@ def _maps(choices: Choices, geometry: Geometry) -> Iterator[Argument]:
 
 
 def _map(name: str, tensor: Operand, box: tuple[int, int]) -> Argument:
-    size, (outer, inner) = tensor.dtype.size, tensor.axes
+    size, outer, inner = tensor.dtype.size, tensor.axes[0], tensor.axes[1]
     # TMA takes no stride of 0, so a tensor that the whole batch shares is a batch of one.
     sizes = (inner, outer, f"1 + (batch - 1) * ({name}_g != 0)")
     strides = (f"{name}_{outer} * {size}", f"max({name}_g * {size}, 16)")

@@ -14,7 +14,7 @@ _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160)}
 
 
 def fit_hopper(choices: Choices) -> Geometry:
-    operation, target, depth = choices.operation, choices.target, choices.tile[2]
+    target, depth = choices.target, choices.tile[2]
     if choices.pipeline != "tma":
         raise UnworkableError("pipeline", f"wgmma is fed only by tma; for {choices.pipeline} use the mma instruction")
     if choices.aligned == "none":
@@ -28,7 +28,7 @@ def fit_hopper(choices: Choices) -> Geometry:
     groups = _warpgroups(choices, left)
     consumers = 2 if choices.pingpong else groups
     split = _REGISTER_SPLITS[consumers]
-    registers = left.extent // groups * right.extent // 128 + 24
+    registers = left.extent // groups * right.extent // 128 + 28
     if instruction.a.is_fp8:
         registers += right.extent // 2
     elif left.stored != instruction.a:

@@ -120,14 +120,18 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
 
     row_reads = wave_rows // atom_rows * instruction.lanes.a_rows + wave_cols // atom_cols
     slices, slice_registers = depth // instruction.slice_k, row_reads * instruction.read_bytes // 4
+    # Vector instructions can go through one operand's fragments a few at a time.
+    live = slice_registers
+    if instruction.kind == "dot":
+        live = min(live, (min(wave_rows // atom_rows, wave_cols // atom_cols) + 4) * 4)
     staged = sum(ceil_div(side.extent * depth * side.stored.size, 16 * loaders) * 5 for side in (left, right))
     working = {
         "interleaved": staged + slices * slice_registers,
-        "single": max(staged, slice_registers),
-        "wavelet": max(staged, slice_registers),
-        "direct_lds": staged // 2 + slice_registers,
+        "single": max(staged, live),
+        "wavelet": max(staged, live),
+        "direct_lds": staged // 2 + live,
         "skip_b_lds": staged // 2 + (slices + 2) * slice_registers // 2,
-    }.get(pipeline, staged + slice_registers)
+    }.get(pipeline, staged + live)
     registers = wave_rows * wave_cols // target.wave + working + _SCALAR_REGISTERS
     block_waves = threads // target.wave
     available = min(target.max_registers, target.register_file // ceil_div(block_waves, target.simds))

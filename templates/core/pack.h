@@ -30,6 +30,7 @@ template <class T, int N> struct Pack {
     Pack pack{};
     if (step == 1 && count >= N) return load<SIZE>(from);
     if (count > 0) {
+      PIN(count);  // this path is rare: its masks and addresses are not worth keeping in registers round a loop
       UNROLL for (int i = 0; i < N; ++i) {
         const T value = *from;
         pack.put(i, i < count ? value : T{});

@@ -37,5 +37,5 @@ DEVICE void consume(Sums& sums, Ring& ring, int steps, u32, const Wave& wave) {
     }
     ring.release();
   }
-  pass_turn();
+  ring.pass_turn();
 }

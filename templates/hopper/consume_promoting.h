@@ -19,5 +19,5 @@ DEVICE void consume(Sums& sums, Ring& ring, int steps, u32 first_row, const Wave
           UNROLL for (int e = 0; e < 4; ++e) sums[i][j][e] += recent[j][e];
       }
   }
-  pass_turn();
+  ring.pass_turn();
 }

@@ -14,7 +14,7 @@ DEVICE void consume(Sums& sums, Ring& ring, int steps, u32 first_row, const Wave
     previous = ring;
     ring.advance();
   }
-  pass_turn();
+  ring.pass_turn();
   wgmma_wait<0>();
   UNROLL for (int i = 0; i < ROW_ATOMS; ++i) hold(sums[i]);
   if (steps > 0) previous.release();

@@ -1,0 +1,192 @@
+"""The timing method that the GPU benchmarks share.
+
+Ours and the peers run in one process, interleaved, on random data, as graph replays that rotate through more operands
+than the L2 holds. A GPU throttles, so only a ratio within one run means anything. Every timed kernel's result is
+checked, and the winner among many is timed afresh.
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gemmery
+from gemmery.settings import Settings
+
+Call = Callable[..., Any]
+ROTATED_BYTES = 200 << 20
+_REPLAY_SECONDS = 1.5e-3
+_ROUNDS = 9
+_FINALISTS = 3
+
+
+@dataclass
+class Case:
+    name: str
+    group: str
+    problem: gemmery.Problem
+    make: Callable[[], dict[str, Any]]  # one set of tensors, as keywords
+    ours: Call  # takes a set, `catalog`, `instance` and `splits`
+    peers: Mapping[str, Call]  # each takes a set
+    exact: Call  # takes a set, and gives the result in higher precision
+
+
+@dataclass
+class Result:
+    name: str
+    group: str
+    peer: str
+    peer_us: float
+    untuned: str
+    untuned_us: float
+    best: str
+    best_us: float
+    error: float  # the norm of the best instance's error over that of the result
+    peer_error: float
+    screened: dict[str, float] = field(repr=False)
+
+
+class Replay:
+    """A call on each set in turn, captured as a graph."""
+
+    def __init__(self, call: Call, sets: Sequence[Mapping[str, Any]], repeats: int = 1) -> None:
+        call(**sets[0])
+        self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets) * repeats
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            call(**sets[0])  # cuBLAS allocates its workspace for a stream at the first call on it
+            self.graph.capture_begin()
+            for tensors in list(sets) * repeats:
+                call(**tensors)
+            self.graph.capture_end()
+        torch.cuda.synchronize()
+
+    def microseconds(self, replays: int = 2) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.graph.replay()
+        start.record()
+        for _ in range(replays):
+            self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / (self.calls * replays)
+
+
+def _error(result: Any, exact: Any) -> float:
+    return float((result.double() - exact).norm() / exact.norm())
+
+
+def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
+    sets = [case.make()]
+    size = sum(tensor.nbytes for tensor in sets[0].values())
+    sets += [case.make() for _ in range(min(ROTATED_BYTES // size + 1, 63))]
+    exact = case.exact(**sets[0]).double()
+    peer_error = max(_error(peer(**sets[0]), exact) for peer in case.peers.values())
+    once = Replay(next(iter(case.peers.values())), sets).microseconds(1) * len(sets) * 1e-6
+    repeats = max(round(_REPLAY_SECONDS / once), 1)
+
+    def checked(label: str, call: Call) -> float:
+        sets[0]["out"].fill_(torch.nan if sets[0]["out"].is_floating_point() else -1)
+        error = _error(call(**sets[0]), exact)
+        if not error <= 1.25 * peer_error + 1e-6:
+            raise SystemExit(f"{case.name}: {label} has error {error:.2e}, and the peer {peer_error:.2e}")
+        return error
+
+    calls: dict[str, Call] = {}
+    for verdict in [verdict for verdict in catalog.explain(case.problem) if verdict.estimate][:most]:
+        assert verdict.estimate
+        name, splits = verdict.instance.name, verdict.estimate.splits
+        for count in dict.fromkeys((splits, max(splits // 2, 2), splits * 2) if splits > 1 else (None,)):
+            calls[f"{name} /{count}" if count else name] = partial(
+                case.ours, catalog=catalog, instance=name, splits=count
+            )
+    errors = {label: checked(label, call) for label, call in calls.items()}
+    screened = {label: Replay(call, sets, -(-repeats // 3)).microseconds(1) for label, call in calls.items()}
+
+    untuned = next(iter(calls))
+    finalists = [untuned, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]]
+    replays = {
+        label: Replay(call, sets, repeats)
+        for label, call in ({n: calls[n] for n in finalists} | dict(case.peers)).items()
+    }
+    times = _interleaved(replays, 3)
+    best = min(finalists, key=times.__getitem__)
+    times = _interleaved({label: replays[label] for label in (untuned, best, *case.peers)}, _ROUNDS)
+    peer = min(case.peers, key=times.__getitem__)
+    return Result(
+        case.name,
+        case.group,
+        peer,
+        times[peer],
+        untuned,
+        times[untuned],
+        best,
+        times[best],
+        errors[best],
+        peer_error,
+        screened,
+    )
+
+
+def _interleaved(replays: Mapping[str, Replay], rounds: int) -> dict[str, float]:
+    """Each round starts one further on, so that none always follows the same other."""
+    labels, samples = list(replays), {label: list[float]() for label in replays}
+    for turn in range(rounds):
+        for label in labels[turn % len(labels) :] + labels[: turn % len(labels)]:
+            samples[label].append(replays[label].microseconds())
+    return {label: statistics.median(times) for label, times in samples.items()}
+
+
+def target() -> str:
+    properties = torch.cuda.get_device_properties(0)
+    return str(properties.gcnArchName) if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+def run(description: str | None, cases: Sequence[Case]) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("only", nargs="*", help="groups or cases to run; all if none is named")
+    parser.add_argument("--spec", action="append", default=[], help="a TOML file of further instances to try")
+    parser.add_argument("--most", type=int, default=24, help="how many of the cost model's leaders to time")
+    parser.add_argument("--json", type=Path, help="where to write every timing")
+    arguments = parser.parse_args()
+    cases = [case for case in cases if not arguments.only or {case.name, case.group} & set(arguments.only)]
+    if not cases:
+        parser.error(f"no group or case is called {' or '.join(arguments.only)}")
+
+    specs = [
+        gemmery.Spec(
+            dtypes=p.dtype,
+            layouts=p.layout,
+            epilogue=p.epilogue,
+            out_dtype=p.out_dtype,
+            groups="packed" if p.groups else "none",
+        )
+        for p in (case.problem for case in cases)
+    ]
+    folder = Settings.current().cache_path / "benchmarks"
+    catalog = gemmery.build([*specs, *arguments.spec], targets=[target()], out=folder)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in microseconds")
+    print(f"{'case':24}{'peer':>9}{'untuned':>9}{'best':>9}{'untuned':>9}{'best':>7}  error/peer's  instance")
+    results = []
+    for case in cases:
+        results.append(result := measure(case, catalog, arguments.most))
+        print(
+            f"{result.name:24}{result.peer_us:9.1f}{result.untuned_us:9.1f}{result.best_us:9.1f}"
+            f"{result.peer_us / result.untuned_us:9.2f}{result.peer_us / result.best_us:7.2f}"
+            f"  {result.error:.1e}/{result.peer_error:.1e}  {result.best.split(case.problem.request.operation.slug)[1][1:]}",
+            flush=True,
+        )
+        if arguments.json:
+            arguments.json.write_text(json.dumps([asdict(result) for result in results]))
+    for group in (*dict.fromkeys(result.group for result in results), None):
+        members = [result for result in results if group in (None, result.group)]
+        untuned = statistics.geometric_mean(result.peer_us / result.untuned_us for result in members)
+        best = [result.peer_us / result.best_us for result in members]
+        print(f"{group or 'all':24}{'':27}{untuned:9.3f}{statistics.geometric_mean(best):7.3f}  lowest {min(best):.2f}")

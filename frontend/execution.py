@@ -10,9 +10,11 @@ from gemmery import arrays
 from gemmery.arrays import View
 from gemmery.binding import Binding, Value
 from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.record import Record
 from gemmery.lookup import Choice
 from gemmery.runtime.devices.base import Device, Memory
 from gemmery.runtime.launch import Runner
+from gemmery.runtime.request import Request
 
 Tensors = Mapping[str, Value]  # by a binding's keys
 _SIMULATED_WORK = 2**37  # multiply-adds, padding included: about a minute with matrix instructions
@@ -70,15 +72,15 @@ def _same_elements(out: View, operand: View) -> bool:
     return (out.address, out.dtype.size, walk(out)) == (operand.address, operand.dtype.size, walk(operand))
 
 
-def check_simulated_size(choice: Choice) -> None:
-    (tile_m, tile_n, tile_k), packed = choice.record.tile, choice.request.operation.grouping == "packed"
+def check_simulated_size(request: Request, record: Record) -> None:
+    (tile_m, tile_n, tile_k), packed = record.tile, request.operation.grouping == "packed"
     work = sum(
         (-(-group["m"] // tile_m) + group["batch"] if packed else -(-group["m"] // tile_m) * group["batch"])
         * tile_m
         * -(-group["n"] // tile_n)
         * tile_n
         * max(group["k"], tile_k)
-        for group in choice.request.groups
+        for group in request.groups
     )
     if work > _SIMULATED_WORK:
         raise GemmeryError(
@@ -92,9 +94,9 @@ class Execution:
 
     def __init__(self, device: Device, choice: Choice, bindings: Sequence[Binding]) -> None:
         if device.simulated:
-            check_simulated_size(choice)
+            check_simulated_size(choice.request, choice.record)
         operation = choice.request.operation
-        self.device, self.record = device, choice.record
+        self.device, self.choice, self.record = device, choice, choice.record
         self.runner = Runner(device, choice.record, choice.files, choice.request, choice.splits)
         self._names = list(bindings[0].keys(operation).items())
         if operation.grouping == "packed":

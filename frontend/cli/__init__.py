@@ -1,1 +1,49 @@
-"""The command line."""
+"""The `gemmery` command. A command imports the generator and the compilers only when it needs them."""
+
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from gemmery.cli import build, doctor, query, run
+from gemmery.codegen.spec.errors import GemmeryError
+
+# Without markup, help keeps declarations such as f16[n] as they are written.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command("build")(build.build)
+app.command("list")(query.list_instances)
+app.command("select")(query.select)
+app.command("show")(query.show)
+app.command("verify")(run.verify)
+app.command("profile")(run.profile)
+app.command("doctor")(doctor.doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gemmery {metadata.version('gemmery')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """A GEMM instance factory: specs in, a catalog of fast HIP kernels out."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="gemmery")
+    except (GemmeryError, OSError, MemoryError) as error:
+        typer.echo(f"error: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,62 @@
+"""`gemmery doctor`."""
+
+import os
+import platform
+from importlib import metadata
+from typing import Annotated
+
+import numpy as np
+from typer import Option, echo
+
+from gemmery.cli.output import print_table
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.targets import find_target
+from gemmery.devices import DEFAULT_SIMULATED, gpu_names, open_device
+from gemmery.plans import plan
+from gemmery.runtime.devices import cuda, hip
+from gemmery.settings import Settings
+
+_PACKAGES = ("gemmery", "numpy", "ziglang", "hip-python", "cuda-bindings", "nvidia-cuda-nvrtc", "torch")
+
+
+def doctor(
+    targets: Annotated[
+        list[str] | None, Option("--target", help="Look for this target's compilers. May be repeated.")
+    ] = None,
+) -> None:
+    """Report versions, devices, compilers and the cache, and run one small GEMM."""
+    from gemmery.codegen.toolchains import survey
+
+    asked = [find_target(name) for name in targets or ()]
+    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
+    echo("versions")
+    versions = [(name, installed.get(name, "not installed")) for name in _PACKAGES]
+    print_table([("python", f"{platform.python_version()} on {platform.platform()}"), *versions], indent="  ")
+
+    gpus = [open_device(name) for name in gpu_names()]
+    rows = [(gpu.name, f"{gpu.model}, {gpu.target.name}, {gpu.compute_units} units") for gpu in gpus]
+    rows += [(name, f"none: {why}") for name, why in (("hip", hip.unavailable()), ("cuda", cuda.unavailable())) if why]
+    echo("devices")
+    print_table([*rows, ("sim", "runs any AMD target on the CPU, without timings")], indent="  ")
+
+    for target in dict.fromkeys(asked or [gpu.target for gpu in gpus] or [find_target(DEFAULT_SIMULATED)]):
+        echo(f"compilers for {target.name}, preferred first")
+        print_table([(name, text if works else f"unusable: {text}") for name, text, works in survey(target)], "  ")
+
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("GEMMERY_"))
+    echo("settings")
+    print_table([("cache", Settings.current().cache_path), *variables], indent="  ")
+
+    echo("check")
+    device = gpus[0].name if gpus else f"sim:{DEFAULT_SIMULATED}"
+    echo(f"  {_check(device)} is right on {device}")
+
+
+def _check(device: str) -> str:
+    """The name of the instance that got a small product exactly right."""
+    a, b = np.random.default_rng(0).integers(-4, 5, (2, 64, 64)).astype(np.float16)
+    planned = plan(a, b.T, device=device)
+    assert planned.instance
+    if not np.array_equal(planned(a, b.T), a.astype(np.float32) @ b.T.astype(np.float32)):
+        raise GemmeryError(f"{planned.instance.name} gives a wrong result on {device}; try another GEMMERY_COMPILER")
+    return planned.instance.name

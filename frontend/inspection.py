@@ -1,0 +1,51 @@
+"""What can be said of an instance's speed without running it."""
+
+from typing import NamedTuple
+
+from gemmery.codegen.machine_code import main_loop
+from gemmery.codegen.spec.banks import lds_layout
+from gemmery.codegen.spec.expressions import ceil_div
+from gemmery.codegen.spec.instance import Instance
+from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.targets import Target, find_target
+from gemmery.runtime.catalog import Files
+
+
+class Inspection(NamedTuple):
+    blocks_per_unit: int
+    waves_per_simd: int
+    main_loop: dict[str, int] | None  # instructions by kind; None on NVIDIA, whose PTX is not what runs
+    # For each operand that lanes read from LDS: the extra cycles of "read" and "write", for each cycle that is needed.
+    bank_conflicts: dict[str, dict[str, float]]
+
+
+def inspect(record: Record, files: Files) -> Inspection:
+    target = find_target(record.target)
+    waves = record.threads // target.wave
+    blocks = target.resident_blocks(waves, files.build.registers, record.lds_bytes)
+    loop = main_loop(files.assembly()) if target.platform == "amd" else None
+    mix = dict(loop.mix) if loop else None
+    return Inspection(blocks, ceil_div(blocks * waves, target.simds), mix, _bank_conflicts(record, target))
+
+
+def _bank_conflicts(record: Record, target: Target) -> dict[str, dict[str, float]]:
+    if record.pipeline == "tma":  # the hardware swizzles, and wgmma reads whole tiles
+        return {}
+    axes = (
+        "operation",
+        "instruction",
+        "instruction_shape",
+        "pipeline",
+        "schedule",
+        "store",
+        "tile",
+        "waves",
+        "aligned",
+    )
+    geometry = Instance(target=target, **{axis: getattr(record, axis) for axis in axes}).geometry
+    layouts = {
+        side.tensor: lds_layout(target, geometry, side)
+        for side in (geometry.left, geometry.right)
+        if (record.pipeline, side.tensor) != ("skip_b_lds", "b")
+    }
+    return {name: {"read": lds.read_conflicts, "write": lds.write_conflicts} for name, lds in sorted(layouts.items())}

@@ -1,0 +1,108 @@
+"""Every routine job. `nox --list` names them, and arguments after `--` are passed on."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "typecheck", "tests"]
+nox.options.reuse_existing_virtualenvs = True
+
+ROOT = Path(__file__).parent.absolute()
+AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
+
+
+def forget_old_builds() -> None:
+    """setuptools never removes a file from build/lib, so a deleted module would live on in the wheel."""
+    shutil.rmtree(ROOT / "build" / "lib", ignore_errors=True)
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    """A regular install: mypy and import-linter cannot see the folders as one package in an editable one."""
+    forget_old_builds()
+    session.install(*requirements)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Build a gfx942 catalog, look up a problem, run the choice in the simulator and verify it."""
+    install(session, ".")
+    session.run("python", "examples/demo.py", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Those that need a GPU are skipped without one."""
+    install(session, *([".[test,cuda]", "torch==2.13.0"] if os.environ.get("CI") else [".[test]"]))
+    session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, formatting and the direction of imports."""
+    install(session, "--no-deps", ".")
+    session.install("ruff~=0.17.8", "import-linter~=2.18")
+    session.run("ruff", "check", *session.posargs)
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache")
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """Check the package and the examples with strict mypy."""
+    install(session, ".", "mypy~=2.5.0", "nox")
+    session.run("mypy", "-p", "gemmery", *session.posargs)
+    session.run("mypy", "examples", "benchmarks/main_loop.py", "noxfile.py", *session.posargs)
+
+
+@nox.session
+def catalog(session: nox.Session) -> None:
+    """Run `gemmery build` with these arguments. Without any, build the default family for gfx942 in build/catalog."""
+    install(session, ".")
+    session.run("gemmery", "build", "-o", "build/catalog", *(session.posargs or ["--target", "gfx942"]))
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Run the demo outside the checkout: from a built wheel, and from the last commit's git URL."""
+    session.install("build")
+    forget_old_builds()
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "build", "--outdir", folder, silent=True)
+        (wheel,) = Path(folder).glob("*.whl")
+        for origin, requirement in (("wheel", str(wheel)), ("git", f"git+{ROOT.as_uri()}")):
+            session.run("python", "-m", "pip", "uninstall", "--yes", "gemmery", silent=True)
+            session.install(requirement)
+            with session.chdir(folder):
+                cache = {"GEMMERY_CACHE": f"{folder}/{origin}-cache"}
+                session.run("python", ROOT / "examples" / "demo.py", "-o", origin, env=cache)
+                session.run("gemmery", "list", origin)
+
+
+@nox.session
+def sweep(session: nox.Session) -> None:
+    """Build every family for these AMD targets (default: six), allow no spill, and simulate every instance."""
+    install(session, ".[test,cuda]")
+    for target in session.posargs or AMD_TARGETS:
+        folder = ROOT / "build" / "sweep" / target
+        shutil.rmtree(folder, ignore_errors=True)  # so that the time and the size are those of a whole build
+        started = time.monotonic()
+        with subprocess.Popen([f"{session.bin}/gemmery", "build", "all", "--target", target, "-o", folder]) as build:
+            _, status, usage = os.wait4(build.pid, 0)
+        if status:
+            session.error(f"{target} did not build")
+        disk = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        session.log(
+            f"{target}: {time.monotonic() - started:.0f} s, {usage.ru_maxrss / 1024:.0f} MiB in the largest process, "
+            f"{disk / 2**20:.1f} MiB on disk"
+        )
+        instances = json.loads(str(session.run("gemmery", "list", folder, "--json", silent=True)))
+        if spilling := [instance["name"] for instance in instances if instance["spills"]]:
+            session.error(f"these instances spill: {', '.join(spilling)}")
+        session.run("gemmery", "verify", folder, "--device", f"sim:{target}")
+    session.run("pytest", "-n", "auto", "-m", "sweep")

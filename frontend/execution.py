@@ -1,14 +1,14 @@
 """Running a chosen instance on a call's arrays: aliasing checks, host copies and the workspace."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
 from gemmery import arrays
 from gemmery.arrays import View
-from gemmery.binding import Binding, Value
+from gemmery.binding import Binding, Tensors, Value, label
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
 from gemmery.lookup import Choice
@@ -16,60 +16,8 @@ from gemmery.runtime.devices.base import Device, Memory
 from gemmery.runtime.launch import Runner
 from gemmery.runtime.request import Request
 
-Tensors = Mapping[str, Value]  # by a binding's keys
 _SIMULATED_WORK = 2**37  # multiply-adds, padding included: about a minute with matrix instructions
 _F32_MAX = float(np.finfo(np.float32).max)
-
-
-def label(key: str) -> str:
-    return f"operand {key[1:]!r}" if key.startswith(":") else key
-
-
-def check_outputs(tensors: Tensors) -> None:
-    """An output may be an operand itself, since each element is read just before it is written. It overlaps no other."""
-    for key, out in tensors.items():
-        if not key.startswith("out"):
-            continue
-        assert isinstance(out, View)
-        if not out.writable:
-            raise GemmeryError(f"{key} is read-only; pass a writable array, or leave it out")
-        if arrays.self_overlaps(out):
-            raise GemmeryError(f"{key} has strides {out.strides}, so its elements overlap; pass an array of its own")
-        for name, other in tensors.items():
-            if name == key or not isinstance(other, View) or not arrays.overlap(out, other):
-                continue
-            if not (name.startswith(":") and _same_elements(out, other)):
-                raise GemmeryError(f"{key} overlaps {label(name)}, which it would overwrite too soon; pass a copy")
-
-
-def check_across_groups(groups: Sequence[Tensors]) -> None:
-    """Groups run at once, so one's output overlaps nothing of another's. Only arrays whose spans meet are compared."""
-    spans = [
-        (*arrays.span(value), index, key, value)
-        for index, tensors in enumerate(groups)
-        for key, value in tensors.items()
-        if isinstance(value, View)
-    ]
-    begun: dict[bool, list[tuple[int, int, str, View]]] = {False: [], True: []}  # by whether they are outputs
-    for low, high, index, key, view in sorted(spans, key=lambda span: span[0]):
-        is_output = key.startswith("out")
-        for kind in {True, not is_output}:
-            begun[kind] = [entry for entry in begun[kind] if entry[0] > low]
-            for _, other_index, other_key, other in begun[kind]:
-                if other_index != index and arrays.overlap(view, other):
-                    raise GemmeryError(
-                        f"{label(key)} of group {index} overlaps {label(other_key)} of group {other_index}, "
-                        "and groups run at once; give each output memory of its own"
-                    )
-        begun[is_output].append((high, index, key, view))
-
-
-def _same_elements(out: View, operand: View) -> bool:
-    def walk(view: View) -> list[tuple[int, int, int]]:
-        axes = enumerate(zip(view.shape[::-1], view.strides[::-1], strict=True))
-        return [(axis, size, stride) for axis, (size, stride) in axes if size > 1]
-
-    return (out.address, out.dtype.size, walk(out)) == (operand.address, operand.dtype.size, walk(operand))
 
 
 def check_simulated_size(request: Request, record: Record) -> None:

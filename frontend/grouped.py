@@ -4,13 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gemmery import arrays
-from gemmery.calls import Options, bind_tensors, make_outputs, prepare, read_stream, read_tensors
+from gemmery.aliasing import check_across_groups, check_outputs
+from gemmery.calls import (
+    Options,
+    bind_tensors,
+    check_operands,
+    make_outputs,
+    prepare,
+    read_options,
+    read_stream,
+    read_tensors,
+)
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.execution import check_across_groups, check_outputs
 from gemmery.lookup import CatalogLike
 from gemmery.plans import prepared_for
-from gemmery.settings import Settings
 
 
 def grouped_gemm(
@@ -39,9 +47,9 @@ def grouped_gemm(
     `offsets[g]`. The result is [T, N]; rows after the last group are not written. An operand of shape [G, 1, N] has a
     row for each group.
     """
-    options = Options(epilogue, out_dtype, schedule, splits, instance, catalog, device, Settings.current())
+    options = read_options(epilogue, out_dtype, schedule, splits, instance, catalog, device)
     if offsets is None:
-        return _lists(a, b, operands or {}, out, options, stream, workspace)
+        return _lists(a, b, {} if operands is None else check_operands(operands), out, options, stream, workspace)
     on = read_stream(stream, a)
     tensors = read_tensors(a, b, out, operands, on[0])
     ends = tensors["offsets"] = arrays.view(offsets, "offsets", on[0])

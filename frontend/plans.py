@@ -5,48 +5,59 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from gemmery import arrays
+from gemmery.aliasing import OutputGuard, check_outputs
 from gemmery.arrays import View
-from gemmery.binding import Value
-from gemmery.calls import Options, bind_tensors, make_outputs, prepare, read_stream, read_tensors
-from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.binding import Tensors, Value
+from gemmery.calls import (
+    Options,
+    bind_tensors,
+    check_operands,
+    make_outputs,
+    prepare,
+    read_options,
+    read_stream,
+    read_tensors,
+)
 from gemmery.codegen.spec.record import Record
-from gemmery.execution import Tensors, check_outputs, label
+from gemmery.forms import check_forms, forms_of
 from gemmery.lookup import CatalogLike
-from gemmery.runtime.request import check_schedule
-from gemmery.settings import Settings
 
 _REMEMBERED = 4096
 
 
 class Prepared:
-    """All that follows from a call's shapes, strides, alignment and options."""
+    """All that follows from a call's shapes, strides, alignment and options. It keeps none of the arrays alive."""
 
     def __init__(self, tensors: Tensors, options: Options, grouping: str) -> None:
         self.binding = bind_tensors(tensors, options, grouping)
         check_outputs(tensors)
-        check_schedule(options.schedule, options.splits)
         self.execution = None if self.binding.empty else prepare([tensors], [self.binding], options)
-        self._harmless: object = None  # the last addresses at which the outputs were found to overlap nothing
+        self.tensors = {
+            key: value._replace(owner=None) if isinstance(value, View) else value
+            for key, value in self.with_outputs(tensors).items()
+        }
+        self._guard = OutputGuard(self.tensors)
+
+    def with_outputs(self, tensors: Tensors) -> Tensors:
+        a = tensors["a"]
+        assert isinstance(a, View)
+        return tensors if "out" in tensors else {**tensors, **self.binding.new_outputs(a.device)}
 
     def run(
         self, tensors: dict[str, Value], a: object, b: object, out: object, stream: tuple[int, bool], workspace: object
     ) -> Any:
         if out is None:
             results = make_outputs(tensors, self.binding, a, stream[0])
+            out = results if len(results) > 1 else results[0]
         else:
-            results = out if isinstance(out, tuple) else (out,)
-            self._check_overlap(tensors)
-        if self.execution:
-            self.execution.run((tensors,), a, *stream, workspace)
-        device = self.execution.device if self.execution else None
-        finished = [arrays.finish(result, stream[0], device, (a, b)) for result in results]
-        return tuple(finished) if len(finished) > 1 or isinstance(out, tuple) else finished[0]
-
-    def _check_overlap(self, tensors: Tensors) -> None:
-        places = [(value.address, value.writable) for value in tensors.values() if isinstance(value, View)]
-        if places != self._harmless:
-            check_outputs(tensors)
-            self._harmless = places
+            self._guard.check(tensors)
+        device = None
+        if execution := self.execution:
+            execution.run((tensors,), a, *stream, workspace)
+            device = execution.device
+        if isinstance(out, tuple):
+            return tuple(arrays.finish(result, stream[0], device, (a, b)) for result in out)
+        return arrays.finish(out, stream[0], device, (a, b))
 
 
 _prepared: dict[Hashable, Prepared] = {}
@@ -55,12 +66,8 @@ _lock = threading.Lock()
 
 def prepared_for(tensors: Tensors, options: Options, grouping: str = "none") -> Prepared:
     """The same work is not done twice for calls that are alike."""
-    key = [
-        (key, value[1:5], value.address % 16) if isinstance(value, View) else (key, type(value))
-        for key, value in tensors.items()
-    ]
     try:
-        found = _prepared.get(signature := (*key, options))
+        found = _prepared.get(signature := (*forms_of(tensors), options))
     except TypeError:
         return Prepared(tensors, options, grouping)  # an option cannot be hashed; it is wrong, or a list of dtypes
     if found is None:
@@ -100,28 +107,22 @@ def gemm(
         instance: The name of the instance to run.
         catalog: The only catalog to look in. Nothing is compiled.
         device: "hip:0", "cuda:0" or "sim:gfx942", for arrays on the host.
-        stream: A stream or its handle, in place of the current one.
+        stream: A stream or its handle, in place of the current one. A framework still allocates a new result for
+            its current stream, so give `out` too, or order the two streams.
         workspace: An array of at least `plan(...).workspace_bytes`, in place of one allocated for the call.
     """
     on = read_stream(stream, a)
     tensors = read_tensors(a, b, out, operands, on[0])
-    options = Options(epilogue, out_dtype, schedule, splits, instance, catalog, device, Settings.current())
+    options = read_options(epilogue, out_dtype, schedule, splits, instance, catalog, device)
     return prepared_for(tensors, options).run(tensors, a, b, out, on, workspace)
 
 
 class Plan:
     """A GEMM whose instance is chosen and loaded. Shapes, strides and alignment are fixed; addresses and numbers are not."""
 
-    def __init__(
-        self, prepared: Prepared, tensors: Tensors, operands: Mapping[str, Any], stream: Any, workspace: Any
-    ) -> None:
+    def __init__(self, prepared: Prepared, operands: Mapping[str, Any], stream: Any, workspace: Any) -> None:
         self._prepared, self._operands, self._stream, self._workspace = prepared, dict(operands), stream, workspace
-        binding = prepared.binding
-        home = next(value.device for value in tensors.values() if isinstance(value, View))
-        planned = binding.new_outputs(home) | dict(tensors)
-        self._forms = {
-            key: (value[1:5], _alignment(value)) if isinstance(value, View) else None for key, value in planned.items()
-        }
+        self._accepted: list[object] = []  # the forms of the last call
 
     @property
     def instance(self) -> Record | None:
@@ -151,42 +152,12 @@ class Plan:
     ) -> Any:
         """Run on these arrays. Operands, stream and workspace that are left out are those given to `plan`."""
         on = read_stream(self._stream if stream is None else stream, a)
-        tensors = read_tensors(a, b, out, {**self._operands, **operands} if operands else self._operands, on[0])
-        binding = self._prepared.binding
-        given = tensors if out is not None else binding.new_outputs(self._forms["a"][0][3]) | tensors  # type: ignore[index]
-        if given.keys() != self._forms.keys():
-            odd = next(iter(given.keys() ^ self._forms.keys()))
-            raise GemmeryError(f"{label(odd)} is in only one of the plan and this call; pass what was planned")
-        for key, value in given.items():
-            form = self._forms[key]
-            if not (
-                form and value[1:5] == form[0] and not value.address % form[1] if isinstance(value, View) else not form
-            ):
-                _check_form(key, value, form)
+        operands = self._operands if operands is None else {**self._operands, **check_operands(operands)}
+        tensors = read_tensors(a, b, out, operands, on[0])
+        if (forms := forms_of(tensors)) != self._accepted:
+            check_forms(self._prepared.tensors, self._prepared.with_outputs(tensors))
+            self._accepted = forms
         return self._prepared.run(tensors, a, b, out, on, self._workspace if workspace is None else workspace)
-
-
-def _alignment(view: View) -> int:
-    return (view.address | 16) & -(view.address | 16)
-
-
-def _check_form(key: str, value: Value, form: tuple[tuple[Any, ...], int] | None) -> None:
-    """Raises, unless the array differs from the planned one only in the stride of an axis that has no second element."""
-    if form is None or not isinstance(value, View):
-        raise GemmeryError(f"{label(key)} was planned as {'an array' if form else 'a number'}; pass one, or plan again")
-    (dtype, shape, strides, device), alignment = form
-    moves = [(given, planned) for size, given, planned in zip(shape, value.strides, strides, strict=False) if size > 1]
-    if (value.dtype, value.shape, value.device) != (dtype, shape, device) or (
-        0 not in shape and any(x != y for x, y in moves)
-    ):
-        raise GemmeryError(
-            f"{label(key)} is {value.dtype} {value.shape} with strides {value.strides} on {value.device}, and the plan "
-            f"is for {dtype} {shape} with strides {strides} on {device}; pass such an array, or plan again"
-        )
-    if value.address % alignment:
-        raise GemmeryError(
-            f"{label(key)} is not aligned to {alignment} bytes as the planned one was; plan with this one"
-        )
 
 
 def plan(
@@ -207,5 +178,5 @@ def plan(
 ) -> Plan:
     """Choose, compile and load what `gemm` would run with these arguments, without running it."""
     tensors = read_tensors(a, b, out, operands, read_stream(stream, a)[0])
-    options = Options(epilogue, out_dtype, schedule, splits, instance, catalog, device, Settings.current())
-    return Plan(prepared_for(tensors, options), tensors, operands or {}, stream, workspace)
+    options = read_options(epilogue, out_dtype, schedule, splits, instance, catalog, device)
+    return Plan(prepared_for(tensors, options), operands or {}, stream, workspace)

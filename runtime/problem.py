@@ -50,6 +50,8 @@ class Problem:
             object.__setattr__(self, name, int(value))
         if self.groups and self.batch != 1:
             raise GemmeryError("a problem has a batch or groups, not both; leave one out")
+        if not isinstance(self.operands, Mapping | None):
+            raise GemmeryError(f"operands is {self.operands!r}; give a dict, as in {{'bias': 'f16[n]'}}")
         grouping = "none" if not self.groups else "packed" if self.packed else "list"
         operation = define(
             *parse_dtypes(self.dtype), self.layout, self.epilogue, self.operands, self.out_dtype, grouping
@@ -67,7 +69,7 @@ class Problem:
 
     def _values(self, operation: Operation, m: int, batch: int) -> dict[str, int]:
         sizes = {"m": m, "n": self.n, "k": self.k, "batch": batch}
-        values = dict(sizes)
+        values = sizes | {"offsets_g": 1}
         for name, tensor in operation.tensors.items():
             strides = self._strides(name, tensor, sizes)
             if operation.grouping == "packed" and name != "b":
@@ -78,7 +80,7 @@ class Problem:
     def _strides(self, name: str, tensor: Operand, sizes: Mapping[str, int]) -> dict[str, int]:
         if len(tensor.axes) < 2:
             return dict.fromkeys(tensor.axes, 1)
-        outer, inner = tensor.axes
+        outer, inner = tuple(tensor.axes)
         label = {"a": "lda", "b": "ldb"}.get(name, "ldc" if name.startswith("out") else "")
         leading = getattr(self, label, None)
         if leading is not None and leading < sizes[inner] and (leading or label == "ldc"):

@@ -53,11 +53,15 @@ def load(folder: Path) -> list[Record]:
             )
         return _records(document["parts"], document["instances"])
     except (FileNotFoundError, NotADirectoryError):
-        raise GemmeryError(f"{folder} is not a catalog: it has no {INDEX}; make one with `gemmery build -o`") from None
+        raise not_a_catalog(folder) from None
     except OSError as error:
         raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise GemmeryError(f"{path} is damaged ({error}); delete it and build the catalog again") from None
+
+
+def not_a_catalog(folder: object) -> GemmeryError:
+    return GemmeryError(f"{folder} is not a catalog: it has no {INDEX}; make one with `gemmery build -o`")
 
 
 def _records(parts: list[Any], rows: list[dict[str, Any]]) -> list[Record]:
@@ -98,7 +102,8 @@ def _records(parts: list[Any], rows: list[dict[str, Any]]) -> list[Record]:
     for row in rows:
         row |= {name: tuple(row[name]) for name in ("tile", "waves", "cluster")}
         row |= {"operation": operation(row["operation"]), "rules": rules(row["rules"]), "launch": launch(row["launch"])}
-        records.append(Record(**row | {"build": Build(**row["build"])}))
+        row["build"] = Build(**row["build"])
+        records.append(Record(**row))
     return records
 
 

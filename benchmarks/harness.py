@@ -7,10 +7,12 @@ checked, and the winner among many is timed afresh.
 
 import argparse
 import json
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,9 @@ from gemmery.settings import Settings
 Call = Callable[..., Any]
 ROTATED_BYTES = 200 << 20
 _REPLAY_SECONDS = 1.5e-3
-_ROUNDS = 9
-_FINALISTS = 3
+_ROUNDS = 25
+_FINALISTS = 4
+_HOPELESS = 1.8  # times the leader's modelled time
 
 
 @dataclass
@@ -68,19 +71,28 @@ class Replay:
             self.graph.capture_end()
         torch.cuda.synchronize()
 
-    def microseconds(self, replays: int = 2) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        self.graph.replay()
-        start.record()
-        for _ in range(replays):
-            self.graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) * 1e3 / (self.calls * replays)
-
 
 def _error(result: Any, exact: Any) -> float:
     return float((result.double() - exact).norm() / exact.norm())
+
+
+def _candidates(case: Case, catalog: gemmery.Catalog, most: int) -> dict[str, Call]:
+    """The cost model's leaders, its own choice first. A split is also tried with half and twice the model's number."""
+    ranked = [
+        (verdict.instance.name, verdict.estimate) for verdict in catalog.explain(case.problem) if verdict.estimate
+    ]
+    ours = partial(case.ours, catalog=catalog, workspace=_workspace())
+    return {
+        f"{name} /{count}" if count else name: partial(ours, instance=name, splits=count)
+        for name, (seconds, splits, *_) in ranked[:most]
+        if seconds < _HOPELESS * ranked[0][1].seconds
+        for count in ((splits, max(splits // 2, 2), splits * 2) if splits > 1 else (None,))
+    }
+
+
+@cache
+def _workspace() -> Any:
+    return torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
 
 
 def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
@@ -89,7 +101,7 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
     sets += [case.make() for _ in range(min(ROTATED_BYTES // size + 1, 63))]
     exact = case.exact(**sets[0]).double()
     peer_error = max(_error(peer(**sets[0]), exact) for peer in case.peers.values())
-    once = Replay(next(iter(case.peers.values())), sets).microseconds(1) * len(sets) * 1e-6
+    once = _interleaved({"peer": Replay(next(iter(case.peers.values())), sets)}, 1)["peer"] * len(sets) * 1e-6
     repeats = max(round(_REPLAY_SECONDS / once), 1)
 
     def checked(label: str, call: Call) -> float:
@@ -99,16 +111,9 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
             raise SystemExit(f"{case.name}: {label} has error {error:.2e}, and the peer {peer_error:.2e}")
         return error
 
-    calls: dict[str, Call] = {}
-    for verdict in [verdict for verdict in catalog.explain(case.problem) if verdict.estimate][:most]:
-        assert verdict.estimate
-        name, splits = verdict.instance.name, verdict.estimate.splits
-        for count in dict.fromkeys((splits, max(splits // 2, 2), splits * 2) if splits > 1 else (None,)):
-            calls[f"{name} /{count}" if count else name] = partial(
-                case.ours, catalog=catalog, instance=name, splits=count
-            )
+    calls = _candidates(case, catalog, most)
     errors = {label: checked(label, call) for label, call in calls.items()}
-    screened = {label: Replay(call, sets, -(-repeats // 3)).microseconds(1) for label, call in calls.items()}
+    screened = _interleaved({label: Replay(call, sets, -(-repeats // 3)) for label, call in calls.items()}, 3)
 
     untuned = next(iter(calls))
     finalists = [untuned, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]]
@@ -116,7 +121,7 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
         label: Replay(call, sets, repeats)
         for label, call in ({n: calls[n] for n in finalists} | dict(case.peers)).items()
     }
-    times = _interleaved(replays, 3)
+    times = _interleaved(replays, 7)
     best = min(finalists, key=times.__getitem__)
     times = _interleaved({label: replays[label] for label in (untuned, best, *case.peers)}, _ROUNDS)
     peer = min(case.peers, key=times.__getitem__)
@@ -136,11 +141,20 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
 
 
 def _interleaved(replays: Mapping[str, Replay], rounds: int) -> dict[str, float]:
-    """Each round starts one further on, so that none always follows the same other."""
-    labels, samples = list(replays), {label: list[float]() for label in replays}
-    for turn in range(rounds):
-        for label in labels[turn % len(labels) :] + labels[: turn % len(labels)]:
-            samples[label].append(replays[label].microseconds())
+    """All is queued before anything is awaited, in shuffled rounds, so each meets the same clocks on average."""
+    chance = random.Random(0)
+    order = [label for _ in range(rounds) for label in chance.sample(list(replays), len(replays))]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+    for replay in replays.values():
+        replay.graph.replay()
+    events[0].record()
+    for label, event in zip(order, events[1:], strict=True):
+        replays[label].graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    samples = {label: list[float]() for label in replays}
+    for label, (start, end) in zip(order, pairwise(events), strict=True):
+        samples[label].append(start.elapsed_time(end) * 1e3 / replays[label].calls)
     return {label: statistics.median(times) for label, times in samples.items()}
 
 
@@ -177,10 +191,12 @@ def run(description: str | None, cases: Sequence[Case]) -> None:
     results = []
     for case in cases:
         results.append(result := measure(case, catalog, arguments.most))
+        torch.cuda.empty_cache()
+        short = result.best.partition(case.problem.request.operation.slug + "_")[2]
         print(
             f"{result.name:24}{result.peer_us:9.1f}{result.untuned_us:9.1f}{result.best_us:9.1f}"
             f"{result.peer_us / result.untuned_us:9.2f}{result.peer_us / result.best_us:7.2f}"
-            f"  {result.error:.1e}/{result.peer_error:.1e}  {result.best.split(case.problem.request.operation.slug)[1][1:]}",
+            f"  {result.error:.1e}/{result.peer_error:.1e}  {short}",
             flush=True,
         )
         if arguments.json:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.contract import REDUCE_RUN, REDUCE_THREADS, has_whole_runs, is_persistent
-from gemmery.codegen.spec.fit_hopper import BARRIER_BYTES, box_offsets
+from gemmery.codegen.spec.fit_hopper import BARRIER_BYTES, COUNTED_GROUPS, box_offsets, counts_groups
+from gemmery.codegen.spec.fit_tiled import STACK_PADDING
 from gemmery.codegen.spec.instance import Instance
 
 
@@ -61,7 +62,7 @@ def constants_of(instance: Instance) -> list[Constants]:
 def _tiled(instance: Instance) -> list[Constants]:
     geometry = instance.geometry
     instruction, waves = geometry.instruction, geometry.waves_down * geometry.waves_across
-    slices, parts = geometry.depth // instruction.slice_k, instruction.read_bytes // instruction.lane_bytes
+    slices, parts = geometry.depth // instruction.slice_k, instruction.slice_k // instruction.k
     lines = [
         _line(
             "waves that multiply; threads that load",
@@ -73,11 +74,14 @@ def _tiled(instance: Instance) -> list[Constants]:
             "a row of a K tile",
             ROW_BYTES=geometry.row_bytes,
             SLICES=slices,
+            SLICES_AHEAD=geometry.slices_ahead,
             READ_BYTES=instruction.read_bytes,
             PARTS=parts,
         ),
         _line("whether A and B are loaded in aligned, whole 16 bytes", ALIGNED_INPUTS=instance.aligned != "none"),
     ]
+    if instruction.lanes.stack > 1:
+        lines.append(_line("rows between one k and the next in LDS, beyond the tile's", STACK_PADDING=STACK_PADDING))
     if instance.pipeline == "direct_lds":
         lines.append(_line("a lane's load to LDS", DIRECT_BYTES=instance.target.direct_load_bytes))
     if instance.pipeline == "interleaved":
@@ -87,7 +91,9 @@ def _tiled(instance: Instance) -> list[Constants]:
 
 def _hopper(instance: Instance) -> list[Constants]:
     geometry, operation = instance.geometry, instance.operation
+    table = _line("groups whose tiles are counted in LDS", COUNTED_GROUPS=COUNTED_GROUPS)
     return [
+        *([table] if counts_groups(instance) else []),
         _line("the ring of K tiles", STAGES=geometry.stages, BARRIER_OFFSET=geometry.lds_bytes - BARRIER_BYTES),
         _line(
             "warpgroups that multiply; one wgmma's depth", CONSUMERS=geometry.consumers, PART_K=geometry.instruction.k

@@ -13,9 +13,10 @@ from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.banks import lds_layout
 from gemmery.codegen.spec.contract import is_wide, problem_arguments, unit_axis
 from gemmery.codegen.spec.expressions import as_cpp
-from gemmery.codegen.spec.fit_hopper import box_offsets
+from gemmery.codegen.spec.fit_hopper import box_offsets, counts_groups
 from gemmery.codegen.spec.geometry import Side
 from gemmery.codegen.spec.instance import Instance
+from gemmery.codegen.spec.instructions import Instruction
 from gemmery.codegen.spec.record import Argument
 
 
@@ -75,7 +76,9 @@ def render(instance: Instance) -> str:
         "constants": constants_of(instance),
         "dtypes": {instruction.a, instruction.b, *(tensor.dtype for tensor in operation.tensors.values())},
         "sides": [_side(instance, side) for side in (geometry.left, geometry.right)],
-        "instruction_template": "matrix.j2" if instruction.kind in ("mfma", "wmma") else f"{instruction.kind}.j2",
+        "instruction_template": _instruction_template(instruction),
+        "stacked": instruction.lanes.stack > 1,
+        "counts_groups": counts_groups(instance),
         "sum_constraint": "r" if operation.accumulator.is_integer else "f",
         "stores": sorted({instance.store, partial_store} if schedule.has_partials else {instance.store}),
         "partial_store": partial_store,
@@ -84,6 +87,12 @@ def render(instance: Instance) -> str:
         **(_hopper(instance) if hopper else {}),
     }
     return environment().get_template("kernel.hip.j2").render(context)
+
+
+def _instruction_template(instruction: Instruction) -> str:
+    if instruction.lanes.stack > 1:
+        return "outer.j2"
+    return "matrix.j2" if instruction.kind in ("mfma", "wmma") else f"{instruction.kind}.j2"
 
 
 def _arguments(instance: Instance) -> dict[str, object]:

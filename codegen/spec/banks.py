@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmery.codegen.spec.expressions import evaluate
+from gemmery.codegen.spec.fit_tiled import STACK_PADDING
 from gemmery.codegen.spec.geometry import Geometry, Side
 from gemmery.codegen.spec.targets import Target
 
@@ -36,6 +37,8 @@ class LdsLayout(NamedTuple):
 def lds_layout(target: Target, geometry: Geometry, side: Side) -> LdsLayout:
     width, element = 16 // side.stored.size, geometry.element(side).size
     span, depth = 1, width
+    if geometry.instruction.lanes.stack > 1:
+        return _stacked(geometry, side, width)
     if not side.k_major:
         # As deep as one 16-byte write, unless that would leave threads idle or registers full.
         share = max(side.extent * geometry.depth // (geometry.loaders * width), 1)
@@ -55,6 +58,16 @@ def lds_layout(target: Target, geometry: Geometry, side: Side) -> LdsLayout:
                 return best
     assert best is not None
     return best
+
+
+def _stacked(geometry: Geometry, side: Side, width: int) -> LdsLayout:
+    """LDS holds one k after another, so reads are contiguous. What runs along K is written a word at a time."""
+    if not side.k_major:
+        spans = side.extent // width
+        return LdsLayout(width, 1, min(spans & -spans, 32), "0", 1, 0.0, float(width // 4 - 1))
+    row, chunk = np.divmod(np.arange(32), geometry.depth // width)
+    words = chunk * width * (side.extent + STACK_PADDING) + row
+    return LdsLayout(1, width, 1, "0", 1, 0.0, _conflicts(4 * words, 4))
 
 
 def _cost(layout: LdsLayout) -> float:

@@ -9,6 +9,7 @@ from gemmery.codegen.spec.operation import Operation
 
 _MOST_STAGES = 16
 BARRIER_BYTES = 8 * (2 * _MOST_STAGES + 2)
+COUNTED_GROUPS = 512
 # By the number of consumers: the registers that the producer keeps and that each consumer gets.
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160)}
 
@@ -40,7 +41,7 @@ def fit_hopper(choices: Choices) -> Geometry:
 
     strip, store_run, warp_bytes = _store(choices, right)
     buffer_bytes = sum(side.extent * depth * side.stored.size for side in (left, right))
-    fixed = 4 * consumers * warp_bytes + BARRIER_BYTES
+    fixed = 4 * consumers * warp_bytes + 4 * COUNTED_GROUPS * counts_groups(choices) + BARRIER_BYTES
     most = min((target.lds_per_block - fixed) // buffer_bytes, _MOST_STAGES)
     stages = choices.stages or most
     if most < 2:
@@ -72,6 +73,11 @@ def fit_hopper(choices: Choices) -> Geometry:
         consumers=consumers,
         register_split=split,
     )
+
+
+def counts_groups(choices: Choices) -> bool:
+    """Whether each block keeps a table of where the packed groups' tiles start. A second kernel would not have it."""
+    return choices.pipeline == "tma" and choices.operation.grouping == "packed" and choices.schedule == "tiles"
 
 
 def _orient(choices: Choices) -> tuple[Side, Side]:

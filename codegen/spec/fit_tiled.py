@@ -6,6 +6,7 @@ from gemmery.codegen.spec.expressions import ceil_div
 from gemmery.codegen.spec.geometry import Geometry, Side, UnworkableError, atom_of, sides_of
 from gemmery.codegen.spec.instructions import Instruction, instructions_for
 
+STACK_PADDING = 4  # rows, where LDS holds one k after another: it moves each k to other banks
 _SCALAR_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
 
 
@@ -98,8 +99,12 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
     if threads > 1024:
         raise UnworkableError("waves", f"{threads} threads are more than a block's 1024; use fewer waves")
 
+    stacked = instruction.lanes.stack > 1
+    if stacked and pipeline in ("direct_lds", "skip_b_lds"):
+        raise UnworkableError("instruction_shape", f"{pipeline} cannot stack rows for {instruction.shape}; use 4x8x1")
     row_bytes = depth * instruction.a.size
     in_lds = [0 if pipeline == "skip_b_lds" and side.tensor == "b" else side.extent for side in (left, right)]
+    in_lds = [extent + STACK_PADDING * stacked for extent in in_lds]
     stages, buffer_bytes = PIPELINES[pipeline].buffers, sum(in_lds) * row_bytes
     if pipeline == "direct_lds" and any(
         extent * row_bytes % (target.wave * target.direct_load_bytes) for extent in in_lds
@@ -122,7 +127,7 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
     slices, slice_registers = depth // instruction.slice_k, row_reads * instruction.read_bytes // 4
     # Vector instructions can go through one operand's fragments a few at a time.
     live = slice_registers
-    if instruction.kind == "dot":
+    if instruction.kind == "dot" and not stacked:
         live = min(live, (min(wave_rows // atom_rows, wave_cols // atom_cols) + 4) * 4)
     staged = sum(ceil_div(side.extent * depth * side.stored.size, 16 * loaders) * 5 for side in (left, right))
     working = {
@@ -142,7 +147,12 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
         )
 
     # The compiler uses more than the least that it could, so room is left before occupancy is promised.
-    resident = max(target.resident_blocks(block_waves, min(registers * 5 // 4 + 24, available), lds_bytes), 1)
+    resident = max(
+        target.resident_blocks(
+            block_waves, min(registers if stacked else registers * 5 // 4 + 24, available), lds_bytes
+        ),
+        1,
+    )
     occupancy = resident if target.platform == "nvidia" else ceil_div(resident * block_waves, target.simds)
     lds_traffic = waves * target.wave * slices * slice_registers * 4 + buffer_bytes
     if instruction.kind == "dot":
@@ -164,9 +174,11 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
         store_offset=0,
         lds_bytes=lds_bytes,
         resident=resident,
-        occupancy=min(occupancy, 2),
+        # A register file that holds four full waves needs no limit, which older compilers would set too low.
+        occupancy=1 if target.register_file >= 4 * target.max_registers else min(occupancy, 2),
         rate=max(rate * min(resident * waves, target.simds) // target.simds, 1),
         loaders=loaders,
+        slices_ahead=min(max(64 // slice_registers, 1), slices),
     )
 
 

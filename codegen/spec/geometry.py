@@ -54,6 +54,7 @@ class Geometry:
     occupancy: int  # what the compiler must leave room for: waves on a SIMD for AMD, blocks on an SM for NVIDIA
     rate: int  # multiply-adds in a clock on one unit, with LDS bandwidth allowed for
     loaders: int = 0  # threads that load through registers
+    slices_ahead: int = 1  # whose fragments the registers can hold
     cluster_size: int = 1
     consumers: int = 0  # warpgroups that multiply, for wgmma
     register_split: tuple[int, int] | None = None  # the producer's and a consumer's registers

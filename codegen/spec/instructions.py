@@ -29,6 +29,7 @@ class Lanes:
     run: int = 1  # this many of a lane's sums in a row are neighbours in D
     runs_down: bool = False  # in a column of D, not in a row
     a_rows: int = 1
+    stack: int = 1  # neighbouring rows that a lane reads together at one k, for an outer product
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Instruction:
     @property
     def slice_k(self) -> int:
         """The depth that one read by every lane covers."""
-        return self.read_bytes * self.lanes.k_groups // self.a.size
+        return self.read_bytes * self.lanes.k_groups // self.a.size // self.lanes.stack
 
 
 _MFMA_16 = Lanes(16, 16, "lane % 16", "lane % 16", 4, "lane // 16", "lane // 16 * 4 + i", "lane % 16", 4, True)
@@ -72,6 +73,9 @@ _WMMA_RDNA3 = Lanes(16, 16, "lane % 16", "lane % 16", 1, "0", "i * 2 + lane // 1
 _WMMA_RDNA4 = Lanes(16, 16, "lane % 16", "lane % 16", 2, "lane // 16", "lane // 16 * 8 + i", "lane % 16", 8, True)
 _DOT_64 = Lanes(8, 8, "lane // 8", "lane % 8", 1, "0", "lane // 8", "lane % 8")
 _DOT_32 = replace(_DOT_64, m=4)
+# Lanes 1 apart share their rows and lanes 2 apart their columns, which NVIDIA's shared memory serves at twice the rate.
+_DOWN, _ACROSS = "(lane // 2 % 2 + lane // 16 * 2) * 4", "(lane % 2 + lane // 4 % 4 * 2) * 4"
+_OUTER = Lanes(16, 32, _DOWN, _ACROSS, 1, "0", f"{_DOWN} + i // 4", f"{_ACROSS} + i % 4", 4, stack=4)
 _DPP = replace(_WMMA_RDNA4, a_row="lane // 16 * 8 + lane % 8", k_groups=1, k_group="0")
 _MMA = Lanes(
     16,
@@ -157,6 +161,7 @@ def _table() -> list[Instruction]:
         Instruction("dot", _RDNA, F16, F16, 2, _DOT_32, "fdot2", half2, 256, unclamped),
         Instruction("dot", ("rdna2",), I8, I8, 4, _DOT_32, "sdot4", "i32", 512, unclamped),
         Instruction("dot", ("rdna3", "rdna4"), I8, I8, 4, _DOT_32, "sudot4", "i32", 512, signed),
+        Instruction("dot", _RDNA + _NVIDIA, F32, F32, 1, _OUTER, "", "f32", 128),
         Instruction("dot", _RDNA + _NVIDIA, F32, F32, 1, _DOT_32, "", "f32", 128),
         Instruction("dot", _NVIDIA, I8, I8, 4, _DOT_32, "dp4a.s32.s32", "i32", 256),
         Instruction("dpp", _RDNA, F16, F16, 2, _DPP, "fdot2", half2, 224, unclamped),

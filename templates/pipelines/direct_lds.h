@@ -17,8 +17,8 @@ template <class Side> struct DirectLoader : Loader<Side> {
     if constexpr (DIRECT) {
       UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
         const u32 place = round * ROUND + wave * WAVE * DIRECT_BYTES;
-        if ((round + 1) * ROUND <= BYTES || place < BYTES)
-          load_to_lds(buffer + Side::OFFSET + place, this->cursor.at(sources[round]));
+        const char* from = this->cursor.at(sources[round]);
+        if ((round + 1) * ROUND <= BYTES || place < BYTES) load_to_lds(buffer + Side::OFFSET + place, from);
       }
     } else {
       this->template fetch<false>();
@@ -30,19 +30,6 @@ template <class Side> struct DirectLoader : Loader<Side> {
 };
 using DirectLoaders = Both<DirectLoader<Left>, DirectLoader<Right>>;
 
-// Unless it knows that the buffers are apart, the compiler waits for the loads to one before it reads the other.
-DEVICE void step(Sums& sums, DirectLoaders& loaders, const char* __restrict__ current, char* __restrict__ next,
-                 const Wave& wave) {
-  loaders.advance();
-  loaders.left.start(next, wave.id);
-  loaders.right.start(next, wave.id);
-  keep_order();
-  multiply_tile(sums, current, wave);
-  keep_order();
-  loaders.left.finish(next);
-  loaders.right.finish(next);
-}
-
 DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const Wave& wave) {
   DirectLoaders loaders(tile, first + steps - 1, thread_id());
   loaders.fetch_first();
@@ -50,10 +37,18 @@ DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const
   sync_block();
   u32 current = 0;
   while (--steps > 0) {
-    step(sums, loaders, lds + current, lds + (BUFFER_BYTES - current), wave);
-    current = BUFFER_BYTES - current;
+    const u32 next = BUFFER_BYTES - current;
+    loaders.advance();
+    loaders.left.start(lds + next, wave.id);
+    loaders.right.start(lds + next, wave.id);
+    keep_order();
+    multiply_tile(sums, lds + current, wave);
+    keep_order();
+    loaders.left.finish(lds + next);
+    loaders.right.finish(lds + next);
     wait_for_loads_to_lds();
     sync_block();
+    current = next;
   }
   multiply_tile(sums, lds + current, wave);
   sync_block();

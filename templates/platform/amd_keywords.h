@@ -8,8 +8,13 @@
 #ifndef UNROLL
 #define UNROLL _Pragma("unroll")
 #endif
-#ifndef PIN
+// Both hide a value's origin from the compiler. What is worked out from a pinned one stays where it is written.
+#ifdef __AMDGCN__
+#define HIDE(value) asm("" : "+v"(value))
 #define PIN(value) asm volatile("" : "+v"(value))
+#else
+#define HIDE(value)
+#define PIN(value)
 #endif
 #define DEVICE __device__ inline __attribute__((always_inline))
 #define COPY_BYTES __builtin_memcpy

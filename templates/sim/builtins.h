@@ -9,7 +9,6 @@
 #define __shared__ extern  // the library owns `gemmery::lds`, and keeps it between guard pages
 #define __launch_bounds__(...)
 #define UNROLL
-#define PIN(x)
 
 // Register and occupancy hints mean nothing here, and clang allows them only on a GPU's kernels.
 #define amdgpu_flat_work_group_size(...)

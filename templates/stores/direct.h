@@ -12,5 +12,6 @@ template <class Sink> DEVICE void store_direct(const Sums& sums, const Wave& wav
         UNROLL for (int e = 0; e < RUN; ++e) run[e] = sums[i][j][r * RUN + e];
         sink.put(row(r), col(r), run, operands[r]);
       }
+      keep_order();  // or the compiler hoists every atom's loads, and runs out of registers
     }
 }

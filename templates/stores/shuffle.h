@@ -17,15 +17,15 @@ template <class Sink> DEVICE void store_shuffle(const Sums& sums, const Wave& wa
   using Operands = typename Sink::template Operands<WIDE_RUN>;
   const Strip strip{lds + STORE_OFFSET + wave.id * Strip::BYTES};
   const auto strip_row = [&](u32 pass) { return (pass * WAVE + wave.lane) / ROW_RUNS; };
-  const u32 strip_col = wave.lane % ROW_RUNS * WIDE_RUN;
+  const auto strip_col = [&](u32 pass) { return (pass * WAVE + wave.lane) % ROW_RUNS * WIDE_RUN; };
 
   UNROLL for (int top = 0; top < ROW_ATOMS; top += DOWN)
     UNROLL for (int left = 0; left < COL_ATOMS; left += ACROSS) {
-      const u32 row = wave.row + top * ROW_PITCH, col = wave.col + left * ATOM_COLS + strip_col;
+      const u32 row = wave.row + top * ROW_PITCH, col = wave.col + left * ATOM_COLS;
       Operands operands[PASSES];
       if constexpr (WHOLE_RUNS) {
         UNROLL for (u32 pass = 0; pass < PASSES; ++pass)
-          operands[pass] = sink.template load<WIDE_RUN>(row + strip_row(pass), col);
+          operands[pass] = sink.template load<WIDE_RUN>(row + strip_row(pass), col + strip_col(pass));
       }
 
       UNROLL for (int i = 0; i < DOWN; ++i)
@@ -42,17 +42,17 @@ template <class Sink> DEVICE void store_shuffle(const Sums& sums, const Wave& wa
         if (RUNS % WAVE != 0 && strip_row(pass) >= STRIP_ROWS) return;
         Sum run[WIDE_RUN];
         UNROLL for (int e = 0; e < WIDE_RUN; e += READ) {
-          const auto chunk = Pack<Sum, READ>::load(strip.at(strip_row(pass), strip_col + e));
+          const auto chunk = Pack<Sum, READ>::load(strip.at(strip_row(pass), strip_col(pass) + e));
           UNROLL for (int c = 0; c < READ; ++c) run[e + c] = chunk[c];
         }
-        sink.put(row + strip_row(pass), col, run, loaded);
+        sink.put(row + strip_row(pass), col + strip_col(pass), run, loaded);
       };
       if constexpr (WHOLE_RUNS) {
         UNROLL for (u32 pass = 0; pass < PASSES; ++pass) finish(pass, operands[pass]);
       } else {
         // Ragged runs take much code, so one copy of it serves every pass.
         _Pragma("unroll 1") for (u32 pass = 0; pass < PASSES; ++pass)
-          finish(pass, sink.template load<WIDE_RUN>(row + strip_row(pass), col));
+          finish(pass, sink.template load<WIDE_RUN>(row + strip_row(pass), col + strip_col(pass)));
       }
       sync_wave();
     }

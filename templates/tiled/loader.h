@@ -15,7 +15,7 @@ template <class T> struct Cursor {
     return (lesser<u32>(row, panel.rows - SPAN) * u32(panel.row_stride) + k * u32(panel.k_stride)) * sizeof(T);
   }
   DEVICE const char* at(u32& offset) const {
-    PIN(offset);
+    HIDE(offset);
     return (const char*)panel.data + offset;
   }
 
@@ -33,6 +33,22 @@ template <class T> struct Cursor {
   }
 };
 
+// Element `i` of as many packs as fill a register.
+template <class T, int N> DEVICE u32 column(const Pack<T, N>* packs, u32 i) {
+  const auto word = [&](int pack) { return u32(packs[pack].words[i * sizeof(T) / 4]); };
+  const auto halves = [](u32 x, u32 y, u32 half) { return pick_bytes(x, y, 2 * half, 2 * half + 1, 2 * half + 4, 2 * half + 5); };
+  if constexpr (sizeof(T) == 4) {
+    return word(0);
+  } else if constexpr (sizeof(T) == 2) {
+    return halves(word(0), word(1), i % 2);
+  } else {
+    // Zipping two columns at a time lets neighbouring calls share the first round.
+    const u32 even = i % 4 / 2 * 2;
+    const auto zip = [&](int pack) { return pick_bytes(word(pack), word(pack + 1), even, even + 4, even + 1, even + 5); };
+    return halves(zip(0), zip(2), i % 2);
+  }
+}
+
 // Carries one operand's K tiles from global memory, through registers, to LDS. Every global load is 16 bytes wide: an
 // operand that does not run along K is loaded along its rows and transposed in registers.
 template <class Side> struct Loader {
@@ -41,7 +57,7 @@ template <class Side> struct Loader {
   static constexpr u32 SPAN = Side::SPAN, DEPTH = Side::DEPTH, ABREAST = Side::ABREAST, ALONG_K = TILE_K / DEPTH;
   static constexpr u32 PIECES = Side::EXTENT / SPAN * ALONG_K, PASSES = ceil_div<u32>(PIECES, LOADERS);
   static constexpr u32 WIDTH = 16 / sizeof(Stored), LOADS = SPAN * DEPTH / WIDTH;
-  static constexpr u32 WRITE = lesser<u32>(DEPTH, 16 / sizeof(Element));
+  static constexpr u32 WRITE = STACKED ? 1 : lesser<u32>(DEPTH, 16 / sizeof(Element));
   static constexpr int GLOBAL_LOADS = PASSES * LOADS, LDS_WRITES = PASSES * SPAN * DEPTH / WRITE;
 
   Cursor<Stored> cursor;
@@ -56,6 +72,7 @@ template <class Side> struct Loader {
   DEVICE bool has(u32 pass) const { return (pass + 1) * LOADERS <= PIECES || pass * LOADERS + thread < PIECES; }
 
   DEVICE Loader(Cursor<Stored> start, u32 id) : cursor(start), thread(id) {
+    PIN(thread);
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass)
       UNROLL for (u32 i = 0; i < LOADS; ++i) offsets[pass][i] = cursor.template offset<SPAN>(row(pass), k(pass) + i);
   }
@@ -67,19 +84,29 @@ template <class Side> struct Loader {
   }
 
   DEVICE void stash(char* buffer) const {
+    u32 first_row = row_of(thread);
+    if constexpr (SPAN == 16) PIN(first_row);  // sixteen swizzled addresses are cheaper to work out than to keep
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
       if (!has(pass)) continue;
-      UNROLL for (u32 r = 0; r < SPAN; ++r)
-        UNROLL for (u32 first = 0; first < DEPTH; first += WRITE) {
-          Pack<Stored, WRITE> run{};
-          if constexpr (Side::K_MAJOR) {
-            UNROLL for (int w = 0; w < run.WORDS; ++w) run.words[w] = held[pass][0].words[first / WRITE * run.WORDS + w];
-          } else {
-            UNROLL for (u32 i = 0; i < WRITE; ++i) run.put(i, held[pass][first + i][r]);
+      const auto place = [&](u32 r, u32 depth) {
+        return buffer + lds_offset<Side>(first_row / SPAN * SPAN, row_of(pass * LOADERS) + r, (k(pass) + depth) * sizeof(Element));
+      };
+      Pack<Element, WIDTH> ready[LOADS];
+      UNROLL for (u32 i = 0; i < LOADS; ++i) ready[i] = convert<Element>(held[pass][i]);
+      if constexpr (STACKED && !Side::K_MAJOR) {
+        ready[0].store(place(0, 0));
+      } else {
+        UNROLL for (u32 r = 0; r < SPAN; ++r)
+          UNROLL for (u32 first = 0; first < DEPTH; first += WRITE) {
+            Pack<Element, WRITE> run{};
+            if constexpr (Side::K_MAJOR) {
+              UNROLL for (int w = 0; w < run.WORDS; ++w) run.words[w] = ready[0].words[first / WRITE * run.WORDS + w];
+            } else {
+              UNROLL for (int w = 0; w < run.WORDS; ++w) run.words[w] = column(ready + first + w * 4 / run.SIZE, r);
+            }
+            run.store(place(r, first));
           }
-          const u32 byte = (k(pass) + first) * sizeof(Element);
-          convert<Element>(run).store(buffer + lds_offset<Side>(row_of(thread), row_of(pass * LOADERS) + r, byte));
-        }
+      }
     }
   }
 };

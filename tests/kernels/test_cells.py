@@ -2,12 +2,10 @@
 
 import pytest
 
-from gemmery.codegen.builder import build_instances
 from gemmery.devices import device_for
-from gemmery.runtime.catalog import Files
-from gemmery.settings import Settings
 from gemmery.verification import verify
 from support.cells import AMD_TARGETS, covering
+from support.kernels import built
 
 
 def cases():
@@ -19,10 +17,7 @@ def cases():
     yield from (pytest.param(instance, id=instance.name, marks=pytest.mark.gpu) for instance in covering("sm_90a"))
 
 
-@pytest.mark.parametrize("instance", cases())
+@pytest.mark.parametrize("instance", list(cases()))
 def test_instance_is_right_on_ragged_problems(instance):
-    folder = Settings.current().cache_path / "cells"
-    outcome = build_instances([instance], folder, jobs=1)
-    outcome.raise_failures()
-    (record,) = outcome.records
-    assert verify(device_for(record.target), record, Files(folder, record.build)) is None
+    record, files = built(instance)
+    assert verify(device_for(record.target), record, files) is None

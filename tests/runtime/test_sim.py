@@ -239,7 +239,7 @@ def test_float_functions(run, call, given, expected):
 
 def test_atomics_return_the_old_value(run):
     x = np.zeros(3, np.float32)
-    body = """B(sched_barrier)(0); B(sched_group_barrier)(8, 1, 0); B(s_setprio)(1); PIN(t);
+    body = """B(sched_barrier)(0); B(sched_group_barrier)(8, 1, 0); B(s_setprio)(1);
               out[t] = __hip_atomic_fetch_add(x, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
               __hip_atomic_fetch_add((float*)x + 1, 0.5f, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
               B(global_atomic_fadd_f32)((__attribute__((address_space(1))) float*)x + 2, 0.25f);"""

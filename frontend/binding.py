@@ -15,6 +15,7 @@ from gemmery.codegen.spec.operation import Operand, Operation, define
 from gemmery.runtime.request import Values, tensor_values
 
 Value = View | int | float  # an operand: an array, or a number that goes by value
+Tensors = Mapping[str, Value]  # by a binding's keys
 _MOST_READINGS = 64
 
 
@@ -39,7 +40,7 @@ class Binding:
 
     @property
     def empty(self) -> bool:
-        return 0 in self.shape
+        return 0 in self.shape or not self.axes["g"].size
 
     def new_outputs(self, device: str) -> dict[str, Value]:
         """What the outputs look like when the caller gives none."""
@@ -124,6 +125,10 @@ class Binding:
 
 def output_keys(count: int) -> list[str]:
     return [f"out{index or ''}" for index in range(count)]
+
+
+def label(key: str) -> str:
+    return f"operand {key[1:]!r}" if key.startswith(":") else key
 
 
 def bind(

@@ -1,20 +1,20 @@
 """What every entry point does with its arguments: read the arrays, find the device, choose, and make the outputs."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmery import arrays
 from gemmery.arrays import View
-from gemmery.binding import Binding, Value, bind, output_keys
+from gemmery.binding import Binding, Tensors, Value, bind, label, output_keys
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import Operation
 from gemmery.devices import default_device, open_device
-from gemmery.execution import Execution, Tensors, label
-from gemmery.lookup import CatalogLike, choose, open_catalog
+from gemmery.execution import Execution
+from gemmery.lookup import CatalogLike, choose, listed_catalogs, open_catalog
+from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.devices.base import Device
 from gemmery.runtime.request import Request, check_schedule
 from gemmery.settings import Settings
@@ -28,19 +28,34 @@ class Options(NamedTuple):
     schedule: str | None
     splits: int | None
     instance: str | None
-    catalog: CatalogLike | None
+    catalog: Catalog | None
     device: object
     settings: Settings
+    listed: tuple[Catalog, ...]  # as they stand now, so that a choice made before one was rebuilt is not reused
 
 
-def read_stream(stream: object, like: object) -> tuple[int, bool]:
+def read_options(
+    epilogue: str | None,
+    out_dtype: object,
+    schedule: str | None,
+    splits: int | None,
+    instance: str | None,
+    catalog: CatalogLike | None,
+    device: object,
+) -> Options:
+    settings = Settings.current()
+    opened, listed = (None, listed_catalogs(settings)) if catalog is None else (open_catalog(catalog), ())
+    name = None if instance is None else str(getattr(instance, "name", instance))
+    return Options(epilogue, out_dtype, schedule, splits, name, opened, device, settings, listed)
+
+
+def read_stream(stream: Any, like: object) -> tuple[int, bool]:
     """The stream's handle, and whether it is the current one of the framework that `like` belongs to."""
     current = arrays.current_stream(like)
     if stream is None:
         return current, True
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     try:
-        handle = operator.index(handle) if isinstance(handle, Integral) else handle.__int__()  # type: ignore[attr-defined]
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)).__int__()
     except AttributeError:
         raise GemmeryError(f"stream is a {type(stream).__name__}; give a torch or CuPy stream, or its handle") from None
     return handle, handle == current
@@ -50,31 +65,37 @@ def read_tensors(
     a: object, b: object, out: object, operands: Mapping[str, object] | None, stream: int
 ) -> dict[str, Value]:
     tensors: dict[str, Value] = {"a": arrays.view(a, "a", stream), "b": arrays.view(b, "b", stream)}
-    if out is not None:
-        outs = out if isinstance(out, tuple) else (out,)
-        for key, array in zip(output_keys(len(outs)), outs, strict=True):
+    if isinstance(out, tuple) and out:
+        for key, array in zip(output_keys(len(out)), out, strict=True):
             tensors[key] = arrays.view(array, key, stream)
+    elif out is not None:
+        tensors["out"] = arrays.view(out, "out", stream)
     if operands is not None:
-        if not isinstance(operands, Mapping):
-            raise GemmeryError(f"operands is a {type(operands).__name__}; give a dict, as in {{'bias': bias}}")
-        for name, value in operands.items():
+        for name, value in check_operands(operands).items():
             tensors[f":{name}"] = _read_operand(name, value, stream)
     return tensors
 
 
+def check_operands(operands: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(operands, (dict, Mapping)):  # the abstract class alone is slow to test for
+        raise GemmeryError(f"operands is a {type(operands).__name__}; give a dict, as in {{'bias': bias}}")
+    return operands
+
+
 def _read_operand(name: str, value: object, stream: int) -> Value:
+    """A single number on the host goes by value, so it can accompany arrays on any device."""
     if type(value) is float:
         return value
-    if isinstance(value, Integral | np.bool_):
-        return int(value)
-    if isinstance(value, Real):
-        return float(value)
-    view = arrays.view(value, label(f":{name}"), stream)
-    # A single number on the host goes by value, so it can accompany arrays on any device.
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    if isinstance(value, (Real, np.bool_)):
+        return int(value) if isinstance(value, Integral | np.bool_) else float(value)
+    view = arrays.view(value, f"operand {name!r}", stream)
     return view if view.shape or view.device != "cpu" else arrays.host_array(view).item()
 
 
 def bind_tensors(tensors: Tensors, options: Options, grouping: str) -> Binding:
+    check_schedule(options.schedule, options.splits)
     views = {key: value for key, value in tensors.items() if isinstance(value, View)}
     outs = [view for key, view in views.items() if key.startswith("out")]
     operands = {key[1:]: value for key, value in tensors.items() if key.startswith(":")}
@@ -94,13 +115,14 @@ def find_device(groups: Sequence[Tensors], options: Options) -> Device:
         return device
     if options.device is not None:
         return open_device(options.device)
-    catalogs = [options.catalog] if options.catalog is not None else options.settings.catalog_paths
-    return default_device(tuple(dict.fromkeys(record.target for each in catalogs for record in open_catalog(each))))
+    catalogs = options.listed if options.catalog is None else (options.catalog,)
+    return default_device(tuple(dict.fromkeys(record.target for catalog in catalogs for record in catalog)))
 
 
 def prepare(groups: Sequence[Tensors], bindings: Sequence[Binding], options: Options) -> Execution:
     """Choose the instance for groups that are not empty."""
-    schedule = check_schedule(options.schedule, options.splits)
+    # Splits alone mean `split_k`, unless an instance is named, which may split atomically.
+    schedule = options.schedule if options.instance else check_schedule(options.schedule, options.splits)
     device = find_device(groups, options)
     extra = {"offsets_g": offsets.strides[0]} if isinstance(offsets := groups[0].get("offsets"), View) else {}
 
@@ -109,8 +131,7 @@ def prepare(groups: Sequence[Tensors], bindings: Sequence[Binding], options: Opt
         return Request(operation, device.target, device.compute_units, values, schedule, options.splits)
 
     readings = [request(operation) for operation in _shared_operations(bindings)]
-    name = getattr(options.instance, "name", options.instance)
-    return Execution(device, choose(readings, options.catalog, name, options.settings), bindings)
+    return Execution(device, choose(readings, options.catalog, options.instance, options.settings), bindings)
 
 
 def _shared_operations(bindings: Sequence[Binding]) -> list[Operation]:
@@ -127,7 +148,9 @@ def _shared_operations(bindings: Sequence[Binding]) -> list[Operation]:
     }
     if len(types) > 1:
         raise GemmeryError("the groups differ in their dtypes; convert them, or make a call for each dtype")
-    shared = [operation for operation in each[0] if all(operation in others for others in each[1:])]
+    # Equal operations may number the operands differently, and all groups are passed in one order.
+    numbered = [{(operation, operation.names) for operation in operations} for operations in each]
+    shared = [operation for operation in each[0] if all((operation, operation.names) in own for own in numbered)]
     return shared or [bindings[0].widest(list(distinct))]
 
 

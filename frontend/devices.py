@@ -1,8 +1,11 @@
 """Finding the device that a call runs on."""
 
 import functools
+import inspect
 import re
+import traceback
 import warnings
+from itertools import takewhile
 from pathlib import Path
 
 from gemmery.codegen.spec.errors import GemmeryError
@@ -50,10 +53,12 @@ def device_for(target: str) -> Device:
 
 @functools.cache
 def _warn_of_simulator() -> None:
+    packages = (frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own_frames = len(list(takewhile(lambda package: package == __package__, packages)))
     warnings.warn(
         "no GPU was found, so gemmery runs its kernels in the simulator, which is slow; "
         f"pass device='sim:{DEFAULT_SIMULATED}' to ask for it, or run `gemmery doctor`",
-        stacklevel=6,
+        stacklevel=own_frames + 1,
     )
 
 

@@ -53,7 +53,7 @@ class Execution:
         self._outer = bindings[0].outer
 
     def run(self, groups: Sequence[Tensors], like: object, stream: int, own_stream: bool, workspace: object) -> None:
-        """`like` is one of the caller's arrays, and `own_stream` says whether `stream` is its framework's current one."""
+        """`like` is one of the caller's arrays; `own_stream` says if `stream` is its framework's current one."""
         first = groups[0]["a"]
         assert isinstance(first, View)
         address, keep = self._workspace(workspace, like, stream, own_stream)

@@ -57,7 +57,8 @@ def grouped_gemm(
     assert isinstance(weights, arrays.View)
     if len(weights.shape) == 3 and (ends.dtype != DType.I32 or ends.shape != weights.shape[:1]):
         raise GemmeryError(
-            f"offsets is {ends.dtype} {ends.shape} and b has {weights.shape[0]} groups; give i32 with each group's end row"
+            f"offsets is {ends.dtype} {ends.shape} and b has {weights.shape[0]} groups; "
+            "give i32 with each group's end row"
         )
     return prepared_for(tensors, options, "packed").run(tensors, a, b, out, on, workspace)
 

@@ -2,16 +2,15 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.index import INDEX
+from gemmery.codegen.spec.index import INDEX, not_a_catalog
 from gemmery.codegen.spec.record import Record
-from gemmery.runtime.catalog import Catalog, Files
-from gemmery.runtime.request import Request
-from gemmery.runtime.selection import Verdict, best, judge
+from gemmery.runtime.catalog import Catalog, Files, lacks, records_for
+from gemmery.runtime.request import Request, check_schedule
+from gemmery.runtime.selection import judge, refusal
 from gemmery.settings import Settings
 
 CatalogLike = Catalog | str | os.PathLike[str]
@@ -24,74 +23,96 @@ class Choice(NamedTuple):
     splits: int
 
 
+class _Offer(NamedTuple):
+    """What one source has for one reading of a call."""
+
+    request: Request
+    records: list[Record]
+    obtain: Callable[[Record], tuple[Record, Files]]  # builds the record, if need be
+
+
 def open_catalog(catalog: CatalogLike) -> Catalog:
+    """A path gives the same object until its index is written again."""
     if isinstance(catalog, Catalog):
         return catalog
     if not isinstance(catalog, str | os.PathLike):
         raise GemmeryError(f"catalog is a {type(catalog).__name__}; give a gemmery.Catalog or a folder's path")
-    path = Catalog(catalog).path
-    status = (path / INDEX).stat()
-    return _opened(path, status.st_ino, status.st_mtime_ns)
+    # This is on the way of every call that names a catalog, and pathlib takes several times as long.
+    path = os.path.abspath(os.path.expanduser(catalog))  # noqa: PTH100, PTH111
+    try:
+        status = os.stat(f"{path}/{INDEX}")  # noqa: PTH116
+    except OSError:
+        raise not_a_catalog(catalog) from None
+    return _opened(path, status.st_ino, status.st_mtime_ns, status.st_size)
 
 
 @functools.lru_cache(maxsize=32)
-def _opened(path: Path, *version: int) -> Catalog:
+def _opened(path: str, *version: int) -> Catalog:
     return Catalog(path)
 
 
-def choose(readings: Sequence[Request], catalog: CatalogLike | None, name: str | None, settings: Settings) -> Choice:
-    """The instance for a call, which each of `readings` describes."""
-    listed = [open_catalog(each) for each in ([catalog] if catalog is not None else settings.catalog_paths)]
-    compiling = catalog is None and settings.may_compile
-    if catalog is None and (name or not compiling) and (settings.cache_path / INDEX).exists():
-        # A name is looked for in the family first, so that the cache never serves a stale object.
-        cache = [open_catalog(settings.cache_path)]
-    else:
-        cache = []
+def listed_catalogs(settings: Settings) -> tuple[Catalog, ...]:
+    try:
+        return tuple(map(open_catalog, settings.catalog_paths)) if settings.catalogs else ()
+    except GemmeryError as error:
+        raise GemmeryError(f"{error}, or take it out of GEMMERY_CATALOG") from None
 
-    refusal = None
-    for source in (*listed, *([None] if compiling else []), *cache):
-        for request in readings if source is not None or name else readings[:1]:
-            verdicts = _verdicts(source, request, name)
-            if verdicts and verdicts[0].estimate:
-                return _choice(source, verdicts[0], request, settings)
-            refusal = refusal or (verdicts and (verdicts, request))
-    if refusal:
-        best(*refusal)
-    first = readings[0]
-    if name:
-        raise GemmeryError(
-            f"no instance named {name!r} computes {first.operation} on {first.target.name}; check the name"
+
+def choose(readings: Sequence[Request], catalog: CatalogLike | None, name: str | None, settings: Settings) -> Choice:
+    """The best instance of the first source that can run a call, which each of `readings` describes."""
+    refused = None
+    for request, records, obtain in _offers(readings, catalog, name, settings):
+        records = [record for record in records if name in (None, record.name)]
+        if not records:
+            continue
+        if name:  # naming an atomic instance is asking for its schedule
+            request = request._replace(schedule=check_schedule(request.schedule or records[0].schedule, request.splits))
+        verdicts = judge(records, request)
+        if estimate := verdicts[0].estimate:
+            return Choice(request, *obtain(verdicts[0].instance), estimate.splits)
+        refused = refused or refusal(verdicts, request)
+    raise refused or _absent(readings[0], catalog, name, settings)
+
+
+def _offers(
+    readings: Sequence[Request], catalog: CatalogLike | None, name: str | None, settings: Settings
+) -> Iterator[_Offer]:
+    if catalog is not None:
+        yield from _built(open_catalog(catalog), readings)
+        return
+    for listed in listed_catalogs(settings):
+        yield from _built(listed, readings)
+    if settings.may_compile:
+        yield from _unbuilt(readings, name, settings)
+    # The cache's index may be older than the templates, so it answers only for what cannot be compiled now.
+    if (name or not settings.may_compile) and (settings.cache_path / INDEX).exists():
+        yield from _built(open_catalog(settings.cache_path), readings)
+
+
+def _built(catalog: Catalog, readings: Sequence[Request]) -> Iterator[_Offer]:
+    for request in readings:
+        yield _Offer(request, records_for(catalog, request), lambda record: (record, Files.of(catalog, record)))
+
+
+def _unbuilt(readings: Sequence[Request], name: str | None, settings: Settings) -> Iterator[_Offer]:
+    from gemmery.on_demand import compile_winner, family
+
+    for request in [each for each in readings if each.operation.slug in name] if name else readings[:1]:
+        records = [instance.record for instance in family(request, name).values()]
+        yield _Offer(request, records, functools.partial(compile_winner, request, settings))
+
+
+def _absent(request: Request, catalog: CatalogLike | None, name: str | None, settings: Settings) -> GemmeryError:
+    wanted = f"{request.operation} on {request.target.name}"
+    if name is not None:
+        return GemmeryError(
+            f"no instance named {name!r} computes {wanted}; check the name, and give the catalog that has it"
         )
     if catalog is not None:
-        raise listed[0]._lacks(first)
-    if compiling:
-        raise GemmeryError(f"no {first.schedule} instance can compute {first.operation}; leave the schedule out")
-    raise GemmeryError(
-        f"no catalog has {first.operation} for {first.target.name}, and GEMMERY_COMPILE=0 forbids compiling; "
+        return lacks(open_catalog(catalog), request)
+    if settings.may_compile:
+        return GemmeryError(f"no {request.schedule} instance can compute {wanted}; leave the schedule out")
+    return GemmeryError(
+        f"no catalog has {wanted}, and GEMMERY_COMPILE=0 forbids compiling; "
         "build it with `gemmery build` and list the catalog in GEMMERY_CATALOG"
     )
-
-
-def _verdicts(source: Catalog | None, request: Request, name: str | None) -> list[Verdict]:
-    records: Iterable[Record]
-    if source is None:
-        from gemmery.on_demand import family
-
-        records = (instance.record for instance in family(request, name).values())
-    else:
-        records = source._serving(request)
-    if name is None:
-        return judge(records, request)
-    # Naming an atomic instance is asking for its schedule.
-    named = [record for record in records if record.name == name]
-    return judge(named, request._replace(schedule=request.schedule or named[0].schedule)) if named else []
-
-
-def _choice(source: Catalog | None, verdict: Verdict, request: Request, settings: Settings) -> Choice:
-    assert verdict.estimate
-    if source is not None:
-        return Choice(request, verdict.instance, source._files(verdict.instance), verdict.estimate.splits)
-    from gemmery.on_demand import compile_winner
-
-    return Choice(request, *compile_winner(request, verdict.instance.name, settings), verdict.estimate.splits)

@@ -36,7 +36,8 @@ def _family(target: Target, operation: Operation, schedule: str | None, *spellin
 _built: dict[tuple[str, Settings], tuple[Record, Files]] = {}
 
 
-def compile_winner(request: Request, name: str, settings: Settings) -> tuple[Record, Files]:
+def compile_winner(request: Request, settings: Settings, winner: Record) -> tuple[Record, Files]:
+    name = winner.name
     if (name, settings) not in _built:
         folder = settings.cache_path.absolute()
         try:

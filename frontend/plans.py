@@ -118,7 +118,7 @@ def gemm(
 
 
 class Plan:
-    """A GEMM whose instance is chosen and loaded. Shapes, strides and alignment are fixed; addresses and numbers are not."""
+    """A GEMM, chosen and loaded. Shapes, strides and alignment are fixed; addresses and numbers are not."""
 
     def __init__(self, prepared: Prepared, operands: Mapping[str, Any], stream: Any, workspace: Any) -> None:
         self._prepared, self._operands, self._stream, self._workspace = prepared, dict(operands), stream, workspace

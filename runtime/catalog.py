@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,6 @@ from pathlib import Path
 
 from gemmery.codegen.spec import index
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.record import Build, Record
 from gemmery.runtime.problem import Problem
 from gemmery.runtime.request import Request
@@ -26,6 +24,11 @@ class Files:
 
     folder: Path
     build: Build
+
+    @staticmethod
+    def of(catalog: "Catalog", record: Record) -> "Files":
+        assert record.build
+        return Files(catalog.path, record.build)
 
     def binary(self) -> bytes:
         data = self._read(self.build.object)
@@ -51,12 +54,12 @@ class Files:
 
 
 class Catalog:
-    """A folder of built instances. Its index is read at the first use, and nothing in it is ever written."""
+    """A folder of built instances. Its index is read once, at the first use, and nothing in it is ever written."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         if not (self.path / index.INDEX).is_file():
-            raise GemmeryError(f"{path} is not a catalog: it has no {index.INDEX}; make one with `gemmery build -o`")
+            raise index.not_a_catalog(path)
 
     @cached_property
     def instances(self) -> Sequence[Record]:
@@ -87,39 +90,32 @@ class Catalog:
 
     def candidates(self, problem: Problem) -> list[Record]:
         """The instances that support the problem, best first."""
-        return [
-            verdict.instance for verdict in judge(self._serving(problem.request), problem.request) if verdict.supported
-        ]
+        verdicts = judge(records_for(self, problem.request), problem.request)
+        return [verdict.instance for verdict in verdicts if verdict.supported]
 
     def explain(self, problem: Problem) -> list[Verdict]:
         """For each instance of the problem's operation, its modelled time or why it refuses."""
-        if not (records := self._serving(problem.request)):
-            raise self._lacks(problem.request)
+        if not (records := records_for(self, problem.request)):
+            raise lacks(self, problem.request)
         return judge(records, problem.request)
 
-    def _files(self, record: Record) -> Files:
-        assert record.build
-        return Files(self.path, record.build)
 
-    def _serving(self, request: Request) -> Sequence[Record]:
-        return self._by_operation.get((request.target.name, request.operation), ())
+def records_for(catalog: Catalog, request: Request) -> list[Record]:
+    """The instances of the request's operation and target, whether or not they support its sizes."""
+    return [
+        record for record in catalog if record.target == request.target.name and record.operation == request.operation
+    ]
 
-    def _lacks(self, request: Request) -> GemmeryError:
-        target = request.target.name
-        operations = [operation for name, operation in self._by_operation if name == target]
-        if not operations:
-            others = ", ".join(sorted({name for name, _ in self._by_operation})) or "no target"
-            return GemmeryError(f"{self.path} is built for {others}; build it with --target {target}")
-        wanted = request.operation
-        operations.sort(key=lambda op: (op.epilogue != wanted.epilogue, op.a != wanted.a, op.layout != wanted.layout))
-        listed = "".join(f"\n  {operation}" for operation in operations[:_LISTED])
-        return GemmeryError(
-            f"{self.path} has no {target} instance for {wanted}; build one. The nearest that it has:{listed}"
-        )
 
-    @cached_property
-    def _by_operation(self) -> dict[tuple[str, Operation], list[Record]]:
-        grouped = defaultdict(list)
-        for record in self.instances:
-            grouped[record.target, record.operation].append(record)
-        return dict(grouped)
+def lacks(catalog: Catalog, request: Request) -> GemmeryError:
+    """The error for a catalog that has no such instances."""
+    target, wanted = request.target.name, request.operation
+    operations = list(dict.fromkeys(record.operation for record in catalog if record.target == target))
+    if not operations:
+        others = ", ".join(sorted({record.target for record in catalog})) or "no target"
+        return GemmeryError(f"{catalog.path} is built for {others}; build it with --target {target}")
+    operations.sort(key=lambda op: (op.epilogue != wanted.epilogue, op.a != wanted.a, op.layout != wanted.layout))
+    listed = "".join(f"\n  {operation}" for operation in operations[:_LISTED])
+    return GemmeryError(
+        f"{catalog.path} has no {target} instance for {wanted}; build one. The nearest that it has:{listed}"
+    )

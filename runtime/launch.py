@@ -62,7 +62,7 @@ class Runner:
             values |= {"tiles": tiles, "batch": len(request.groups), "k": max(group["k"] for group in request.groups)}
         else:
             values["tiles"] = evaluate(launch.tiles, values)
-        values |= {"units": request.units, "splits": splits}
+        values |= {"units": request.units, "splits": int(splits)}
         for name, text in launch.definitions:
             values[name] = evaluate(text, values)
 

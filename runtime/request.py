@@ -1,6 +1,7 @@
 """A problem as selection and launching see it: an operation, and a number for every variable that records use."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import NamedTuple
 
 from gemmery.codegen.spec.axes import SCHEDULES
@@ -28,9 +29,9 @@ def check_schedule(schedule: str | None, splits: int | None) -> str | None:
         raise unknown("schedule", schedule, SCHEDULES)
     if splits is None:
         return schedule
-    if not isinstance(splits, int) or splits < 1:
+    if not isinstance(splits, Integral) or splits < 1:
         raise GemmeryError(f"splits is {splits!r}; give a whole number from 1 up")
-    if schedule and SCHEDULES[schedule].division != "split_k":
+    if splits > 1 and schedule and SCHEDULES[schedule].division != "split_k":
         raise GemmeryError(f"the {schedule} schedule takes no splits; leave them out, or use split_k")
     return schedule or ("split_k" if splits > 1 else None)
 

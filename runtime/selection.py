@@ -66,5 +66,9 @@ def _rank(verdict: Verdict) -> tuple[bool, bool, float, str]:
 def best(verdicts: list[Verdict], request: Request) -> Verdict:
     if verdicts and verdicts[0].supported:
         return verdicts[0]
-    refusals = "".join(f"\n  {verdict}" for verdict in verdicts)
-    raise GemmeryError(f"no instance supports this problem ({request.operation}) on {request.target.name}:{refusals}")
+    raise refusal(verdicts, request)
+
+
+def refusal(verdicts: list[Verdict], request: Request) -> GemmeryError:
+    reasons = "".join(f"\n  {verdict}" for verdict in verdicts)
+    return GemmeryError(f"no instance supports this problem ({request.operation}) on {request.target.name}:{reasons}")

@@ -7,7 +7,17 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from gemmery.codegen.spec.axes import Aligned, Grouping, InstructionKind, PipelineName, ScheduleName, StoreName
 from gemmery.codegen.spec.choices import Count, Pair, Tile
@@ -49,8 +59,8 @@ def _target_or_generation(name: str) -> str:
     return name if any(name == target.generation for target in TARGETS.values()) else find_target(name).name
 
 
-def _axis(singular: str, plural: str, description: str, default: object = ()) -> Any:
-    return Field(default, validation_alias=AliasChoices(singular, plural), description=description)
+def _axis(name: str, other_spelling: str, description: str, default: object = ()) -> Any:
+    return Field(default, validation_alias=AliasChoices(name, other_spelling), description=description)
 
 
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
@@ -88,7 +98,7 @@ class Spec(BaseModel):
     stages: Several[Count] = Field((), description="K tiles in shared memory (`tma`).")
     pingpong: Several[bool] = Field((), description="Whether two warpgroups take whole tiles in turn (`tma`).")
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -103,6 +113,11 @@ class Spec(BaseModel):
         if unused := sorted(set(self.operands) - used):
             raise ValueError(f"operands: no epilogue reads {unused[0]!r}; use it in the formula, or remove it")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_open_axes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """An empty list is refused as input, so an axis that was left out is left out of the dump too."""
+        return {name: value for name, value in dump(self).items() if value not in ((), [])}
 
     def operations(self) -> list[Operation]:
         operations = []
@@ -124,6 +139,9 @@ def explain(error: ValidationError) -> str:
         return first["msg"].removeprefix("Value error, ")
     field = str(first["loc"][0])
     if first["type"] == "extra_forbidden":
+        for name, info in Spec.model_fields.items():
+            if isinstance(info.validation_alias, AliasChoices) and field in info.validation_alias.choices:
+                return f"{field} is another spelling of {name}; give only one of them"
         return str(unknown("field", field, Spec.model_fields))
     if first["type"] == "missing" and len(first["loc"]) == 1:
         return f"{field} is missing; add it, as in {field} = 'f16'"

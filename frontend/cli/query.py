@@ -10,7 +10,7 @@ from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import parse_layout
 from gemmery.codegen.spec.record import Record
-from gemmery.runtime.catalog import Catalog
+from gemmery.runtime.catalog import Catalog, Files
 from gemmery.runtime.problem import Problem
 from gemmery.runtime.selection import Verdict, best
 
@@ -110,7 +110,7 @@ def show(
         raise GemmeryError("--source, --assembly and --json each print something else; give one of them")
     catalog = Catalog(path)
     record = catalog[name]
-    files = catalog._files(record)
+    files = Files.of(catalog, record)
     if source or assembly:
         echo(files.source() if source else files.assembly(), nl=False)
         return

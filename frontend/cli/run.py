@@ -54,7 +54,7 @@ def verify(
     devices = {name: _device(name, device) for name in sorted({record.target for record in records})}
     jobs = jobs or (len(os.sched_getaffinity(0)) if all(each.simulated for each in devices.values()) else 1)
 
-    tasks = [(devices[record.target].name, record, catalog._files(record)) for record in records]
+    tasks = [(devices[record.target].name, record, Files.of(catalog, record)) for record in records]
     failed = 0
     with progress("verifying", len(tasks)) as advance:
         for record, fault in zip(records, _verify_all(tasks, min(jobs, len(tasks))), strict=True):
@@ -131,7 +131,7 @@ def profile(
         choices = _compiled_choices(on, problem.request)
     else:
         supported = _supported(catalog.explain(problem), problem.request)
-        choices = [Choice(problem.request, one, catalog._files(one), parts) for one, parts in supported]
+        choices = [Choice(problem.request, one, Files.of(catalog, one), parts) for one, parts in supported]
 
     results = []
     with progress("profiling", len(choices)) as advance:
@@ -184,7 +184,7 @@ def _compiled_choices(device: Device, request: Request) -> list[Choice]:
     cache = settings.cache_path.absolute()
     compile_with_progress([instances[record.name] for record, _ in supported], cache, None, None).raise_failures()
     built = Catalog(cache)
-    return [Choice(request, built[one.name], built._files(built[one.name]), parts) for one, parts in supported]
+    return [Choice(request, built[one.name], Files.of(built, built[one.name]), parts) for one, parts in supported]
 
 
 def _summary(result: Measurement) -> dict[str, object]:

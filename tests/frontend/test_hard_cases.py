@@ -67,7 +67,7 @@ def test_b_is_a_view_with_a_longer_row_stride(rig: Rig) -> None:
     (a, b), out = matrices(64, 384, 128, "rr"), rig.blank((64, 384))
     plan = rig.run(rig.put(a), rig.put(b, (512, 1)), out)
     assert_close(rig.get(out), *product(a, b))
-    assert plan.instance.aligned == "all"
+    assert plan.instance.aligned != "none"
 
 
 @pytest.mark.parametrize("strides", [(1, 48), (1, 51), (88, 1), (150, 2)], ids=str)

@@ -1,7 +1,8 @@
 """`build`: specs in, a catalog out."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 
 from gemmery.codegen.builder import build_instances
@@ -10,7 +11,7 @@ from gemmery.codegen.spec.expansion import Expansion, expand
 from gemmery.codegen.spec.family import Spec, read_specs, shipped_families
 from gemmery.codegen.spec.targets import find_target
 from gemmery.devices import gpu_names, open_device
-from gemmery.runtime.catalog import Catalog
+from gemmery.runtime.catalog import Catalog, folder_path
 
 Source = Spec | str | os.PathLike[str]
 
@@ -31,18 +32,20 @@ def build(
         compiler: "hipcc", "clang", "nvcc" or "nvrtc", in place of the one that gemmery would pick.
         jobs: Compilers that run at once. Left out, one for each core.
     """
-    if jobs is not None and jobs < 1:
-        raise GemmeryError(f"jobs is {jobs}; give 1 or more")
+    if jobs is not None and (not isinstance(jobs, Integral) or jobs < 1):
+        raise GemmeryError(f"jobs is {jobs!r}; give 1 or more")
     instances = [one for family in expand_all(specs, targets).values() for one in family.instances.values()]
-    build_instances(instances, Path(out).expanduser(), compiler, jobs).raise_failures()
+    build_instances(instances, folder_path(out, "out"), compiler, jobs).raise_failures()
     return Catalog(out)
 
 
 def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str]) -> dict[str, Expansion]:
     """Each target's instances."""
-    listed = [sources] if isinstance(sources, Spec | str | os.PathLike) else list(sources)
+    listed = (
+        [sources] if isinstance(sources, Spec | str | Mapping) or not isinstance(sources, Iterable) else list(sources)
+    )
     specs = [spec for source in listed or ["default"] for spec in _specs(source)]
-    names = [targets] if isinstance(targets, str) else list(targets)
+    names = [targets] if isinstance(targets, str) else list(targets or ())
     names = names or [open_device(name).target.name for name in gpu_names()]
     if not names:
         raise GemmeryError("no target is given and there is no GPU to take one from; name one, such as gfx942")
@@ -54,7 +57,7 @@ def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str])
     return expansions
 
 
-def _specs(source: Source) -> list[Spec]:
+def _specs(source: object) -> list[Spec]:
     if isinstance(source, Spec):
         return [source]
     if not isinstance(source, str | os.PathLike):

@@ -43,6 +43,7 @@ def read_options(
     catalog: CatalogLike | None,
     device: object,
 ) -> Options:
+    check_schedule(schedule, splits)
     settings = Settings.current()
     opened, listed = (None, listed_catalogs(settings)) if catalog is None else (open_catalog(catalog), ())
     name = None if instance is None else str(getattr(instance, "name", instance))
@@ -95,7 +96,6 @@ def _read_operand(name: str, value: object, stream: int) -> Value:
 
 
 def bind_tensors(tensors: Tensors, options: Options, grouping: str) -> Binding:
-    check_schedule(options.schedule, options.splits)
     views = {key: value for key, value in tensors.items() if isinstance(value, View)}
     outs = [view for key, view in views.items() if key.startswith("out")]
     operands = {key[1:]: value for key, value in tensors.items() if key.startswith(":")}

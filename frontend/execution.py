@@ -82,7 +82,7 @@ class Execution:
             if isinstance(value, View):
                 live[name] = value.address
             elif name not in self._integers:
-                live[f"{name}_value"] = value if abs(value) <= _F32_MAX else value * math.inf
+                live[f"{name}_value"] = (math.inf if value > 0 else -math.inf) if abs(value) > _F32_MAX else value
             elif isinstance(value, int) and -(2**31) <= value < 2**31:
                 live[f"{name}_value"] = value
             else:

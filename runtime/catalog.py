@@ -57,7 +57,7 @@ class Catalog:
     """A folder of built instances. Its index is read once, at the first use, and nothing in it is ever written."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = folder_path(path, "the catalog's path")
         if not (self.path / index.INDEX).is_file():
             raise index.not_a_catalog(path)
 
@@ -98,6 +98,12 @@ class Catalog:
         if not (records := records_for(self, problem.request)):
             raise lacks(self, problem.request)
         return judge(records, problem.request)
+
+
+def folder_path(path: object, name: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise GemmeryError(f"{name} is {path!r}; give a folder's path")
+    return Path(path).expanduser().absolute()
 
 
 def records_for(catalog: Catalog, request: Request) -> list[Record]:

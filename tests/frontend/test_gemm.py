@@ -116,6 +116,14 @@ def test_scalars_go_by_value_or_are_read_on_the_device(rig: Rig) -> None:
         assert_close(rig.get(out), 2 * acc, 2 * error)
 
 
+@on_cdna
+@pytest.mark.parametrize(("scale", "result"), [(1e39, np.inf), (-(10**400), -np.inf), (np.nan, np.nan)], ids="+-?")
+def test_a_number_beyond_f32_becomes_infinite(rig: Rig, scale: float, result: float) -> None:
+    a, b = map(np.abs, matrices(40, 72, 64))
+    out = gemmery.gemm(a, b, epilogue="acc * scale", operands={"scale": scale}, device=rig.device)
+    np.testing.assert_array_equal(out, result)
+
+
 @on_cdna_and_gpu
 def test_integers_stay_exact_until_they_meet_a_float(rig: Rig) -> None:
     a, b = np.random.default_rng(0).integers(-128, 128, (2, 32, 64), np.int8)

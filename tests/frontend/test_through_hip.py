@@ -1,0 +1,69 @@
+"""From a built catalog to HIP's own calls, through the real hip-python and a stand-in for the driver."""
+
+import json
+import re
+import struct
+from pathlib import Path
+
+import pytest
+
+import gemmery
+from gemmery.codegen.toolchains import read_resources
+from gemmery.runtime.catalog import Files
+from support.hip_stand_in import run_with_stand_in
+
+SCRIPT = """
+    import json, sys, numpy, gemmery
+
+    a, w, d = (numpy.ones(shape, "f2") for shape in [(40, 272), (72, 288), (40, 80)])
+    operands = {"alpha": 0.5, "beta": -3, "d": d[:, :72]}
+    options = {"epilogue": "bilinear", "operands": operands, "schedule": "split_k_atomic", "splits": 3, "stream": 77}
+    plan = gemmery.plan(a[:, :256], w[:, :256].T, **options)
+    plan(a[:, :256], w[:, :256].T)
+    print(json.dumps({"name": plan.instance.name, "workspace": plan.workspace_bytes, "modules": list(sys.modules)}))
+"""
+GENERATOR = ("jinja2", "pydantic", "ziglang", "filelock", "gemmery.codegen.toolchains", "gemmery.codegen.render")
+FORMATS = {"i64": "q", "i32": "i", "int": "i", "u32": "I", "f32": "f", "float": "f"}
+
+
+def arguments_by_name(source: str, offsets: tuple[int, ...], packed: bytes) -> dict[str, float]:
+    """What the kernel finds, going by its own signature and by where the compiler put each parameter."""
+    signature = re.search(r"\bgemm\(([^)]*)\)\s*\{", source)
+    assert signature
+    parameters = [parameter.rsplit(None, 1) for parameter in signature[1].split(",")]
+    return {
+        name: struct.unpack_from("Q" if "*" in kind else FORMATS[kind.split()[-1]], packed, offset)[0]
+        for (kind, name), offset in zip(parameters, offsets, strict=True)
+    }
+
+
+def test_a_call_reaches_hip_with_the_bytes_that_the_code_object_expects(tmp_path: Path) -> None:
+    pytest.importorskip("hip")
+    spec = gemmery.Spec(dtypes="f16", epilogue="bilinear", tiles=(32, 64, 32), schedule="split_k_atomic")
+    catalog = gemmery.build(spec, "gfx942", out=tmp_path / "catalog")
+    recording = run_with_stand_in(SCRIPT, tmp_path, env={"GEMMERY_CATALOG": str(catalog.path)})
+    report = json.loads(recording.stdout)
+    record = catalog[report["name"]]
+    files = Files.of(catalog, record)
+
+    assert not recording.stderr
+    assert not [module for module in report["modules"] if module.startswith(GENERATOR)]
+    assert recording.modules == [files.binary()]
+    main, reduction = recording.launches
+    assert (main.kernel, main.grid, main.block) == ("gemm", (2 * 2 * 3, 1, 1), (record.threads, 1, 1))
+    assert (reduction.kernel, reduction.arguments) == ("reduce", main.arguments)
+    assert {call["stream"] for call in recording.calls if "stream" in call} == {77}
+    assert recording.names.index("hipMemsetAsync") < recording.names.index("hipModuleLaunchKernel")
+    assert len(recording.of("hipFreeAsync")) == len(recording.of("hipMallocAsync"))
+
+    found = arguments_by_name(files.source(), read_resources(files.binary())["gemm"].argument_offsets, main.arguments)
+    alpha, beta, d = (f"d{record.operation.names.index(name)}" for name in ("alpha", "beta", "d"))
+    expected = {"m": 40, "n": 72, "k": 256, "batch": 1, "splits": 3, "a_m": 272, "b_n": 288, "out_m": 72}
+    expected |= {f"{d}_m": 80, alpha: 0, beta: 0, f"{alpha}_value": 0.5, f"{beta}_value": -3}
+    assert {name: found[name] for name in expected} == expected
+
+    least = {"a": 39 * 272 + 256, "b": 71 * 288 + 256, d: 39 * 80 + 72, "out": 40 * 72}
+    sizes = {name: 2 * elements + 16 for name, elements in least.items()} | {"workspace": report["workspace"]}
+    assert {found[name]: size for name, size in sizes.items()} == {
+        call["address"]: call["size"] for call in recording.of("hipMallocAsync")
+    }

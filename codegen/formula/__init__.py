@@ -1,7 +1,7 @@
-"""Element-wise formulas: one typed graph gives the catalog key, the device code and a numpy reference."""
+"""Formulas: one typed graph gives the catalog key, the device code and a numpy reference."""
 
 from gemmery.codegen.formula.binding import Formula, Input, bind, free_names
-from gemmery.codegen.formula.emission import Code, emit
+from gemmery.codegen.formula.emission import Code, Reducer, emit, emit_norm_input, reducers
 from gemmery.codegen.formula.named import NamedEpilogue, named_epilogues
 from gemmery.codegen.formula.reference import convert, evaluate
 
@@ -10,10 +10,13 @@ __all__ = [
     "Formula",
     "Input",
     "NamedEpilogue",
+    "Reducer",
     "bind",
     "convert",
     "emit",
+    "emit_norm_input",
     "evaluate",
     "free_names",
     "named_epilogues",
+    "reducers",
 ]

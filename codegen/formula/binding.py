@@ -3,15 +3,22 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from gemmery.codegen.formula.canonical import canonicalize
-from gemmery.codegen.formula.functions import FUNCTIONS, MEANINGS
+from gemmery.codegen.formula.functions import CALLABLE, FUNCTIONS, MEANINGS, NORMS, REDUCTIONS
+from gemmery.codegen.formula.lowering import per_element
 from gemmery.codegen.formula.parse import CONSTANTS, Parsed, parse
+from gemmery.codegen.formula.placement import check_elementwise, check_placement
 from gemmery.codegen.formula.printing import formula_text
-from gemmery.codegen.formula.tree import Kind, Tree, infer_kinds
+from gemmery.codegen.formula.tree import NAME, Kind, Tree, infer_kinds
 from gemmery.codegen.spec.errors import GemmeryError
 
 MAX_OPERANDS = 16
+
+_ONE_PRODUCT = "there is one product here, `acc`; for acc0 and acc1, pass b as a pair of matrices"
+_TWO_PRODUCTS = "b is a pair of matrices, so the products are acc0 and acc1; use both, as in silu(acc0) * acc1"
+_ACCUMULATORS = {"acc": _TWO_PRODUCTS, "acc0": _ONE_PRODUCT, "acc1": _ONE_PRODUCT}  # what to say of a stray one
 
 
 @dataclass(frozen=True)
@@ -35,16 +42,38 @@ class Formula:
     def integer_results(self) -> tuple[bool, ...]:
         return tuple(self.kinds[result] is not Kind.F32 for result in self.tree.results)
 
-    @property
+    @cached_property
+    def result_axes(self) -> tuple[str, ...]:
+        """For each result "mn", or the axis that its reduction leaves: "m" of a row's, "n" of a column's."""
+        ops = (self.tree.nodes[result].op for result in self.tree.results)
+        return tuple(REDUCTIONS[op].axis if op in REDUCTIONS else "mn" for op in ops)
+
+    @cached_property
+    def norm(self) -> str | None:
+        return next((node.op for node in self.tree.nodes if node.op in NORMS), None)
+
+    @cached_property
     def functions(self) -> frozenset[str]:
         """The device functions that the emitted code calls. `where` is C++'s own conditional."""
-        return frozenset(node.op for node in self.tree.nodes if node.op in FUNCTIONS) - {"where"}
+        return frozenset(node.op for part in self._parts() for node in part.nodes if node.op in FUNCTIONS) - {"where"}
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """Roughly, the vector instructions for one element. 64-bit arithmetic takes several."""
-        nodes = zip(self.tree.nodes, self.kinds, strict=True)
-        return sum(MEANINGS[node.op].cost * (3 if kind is Kind.I64 else 1) for node, kind in nodes if node.args)
+        return (NORMS[self.norm].cost if self.norm else 0) + sum(
+            MEANINGS[node.op].cost * (3 if kind is Kind.I64 else 1)
+            for part in self._parts()
+            for node, kind in zip(part.nodes, self.kinds_of(part), strict=True)
+            if node.args
+        )
+
+    def kinds_of(self, part: Tree) -> tuple[Kind, ...]:
+        """The type of each node of a tree that was derived from this formula's."""
+        typed = zip(self.tree.nodes, self.kinds, strict=True)
+        return infer_kinds(part, {node.text for node, kind in typed if node.op == NAME and kind is Kind.I32})
+
+    def _parts(self) -> list[Tree]:
+        return [per_element(self.tree), *(node.fold.operator for node in self.tree.nodes if node.fold)]
 
 
 def free_names(text: str) -> tuple[str, ...]:
@@ -52,9 +81,17 @@ def free_names(text: str) -> tuple[str, ...]:
     return tuple(parse(text).free)
 
 
-def bind(text: str, own: Mapping[str, bool], operands: Mapping[str, Input], *, prefix: str = "d") -> Formula:
-    """Check and type a formula. `own` says of each fixed name, such as `acc`, whether it is an integer."""
+def bind(
+    text: str, own: Mapping[str, bool], operands: Mapping[str, Input], *, prefix: str = "d", elementwise: bool = False
+) -> Formula:
+    """Check and type a formula. `own` says of each fixed name, such as `acc`, whether it is an integer.
+
+    An `elementwise` formula, such as an operation on A or B, has one result and no reduction or norm.
+    """
     parsed = parse(text)
+    if elementwise:
+        check_elementwise(parsed, " and ".join(own))
+    check_placement(parsed)
     _check_names(parsed, own, operands)
     signatures = {name: repr((operand.integer, operand.signature)) for name, operand in operands.items()}
     tree, names = canonicalize(parsed.tree, signatures, prefix)
@@ -70,18 +107,22 @@ def _check_names(parsed: Parsed, own: Mapping[str, bool], operands: Mapping[str,
         if name in own or name in CONSTANTS:
             raise GemmeryError(f"{name!r} already has a meaning in this formula; give the operand another name")
     for name, place in parsed.free.items():
+        if name in _ACCUMULATORS and name not in own and own.keys() & _ACCUMULATORS.keys():
+            raise place.error(f"{name!r} has no value: {_ACCUMULATORS[name]}")
         if name not in own and name not in operands:
             raise place.error(_no_value(name, [*own, *operands], parsed))
     for name in operands:
         if name not in parsed.free:
             reads = ", ".join(parsed.free) or "no names"
             raise GemmeryError(f"operand {name!r} is given but unused (the formula reads {reads}); use it or drop it")
-    if not any(name in parsed.free for name in own):
-        raise GemmeryError(f"the formula never reads {' or '.join(own)}, the value that it applies to; use it")
+    if unread := [name for name in own if name not in parsed.free]:
+        if len(own) > 1:
+            raise GemmeryError(f"the formula never reads {' or '.join(unread)}; use both products, or pass one b")
+        raise GemmeryError(f"the formula never reads {unread[0]}, the value that it applies to; use it")
 
 
 def _no_value(name: str, inputs: list[str], parsed: Parsed) -> str:
-    if name in FUNCTIONS:
+    if name in CALLABLE:
         return f"{name!r} is a function; call it, as in {name}({inputs[0]})"
     if name in parsed.assigned:
         return f"{name!r} is read before it is assigned; assign it first, or add it to the operands"

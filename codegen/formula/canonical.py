@@ -10,9 +10,10 @@ never a wrong answer.
 import hashlib
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
-from gemmery.codegen.formula.tree import NAME, NUMBER, Node, Tree
+from gemmery.codegen.formula.tree import NAME, NUMBER, PARAMETERS, Node, Tree
 
 
 class _Rank(NamedTuple):
@@ -39,15 +40,25 @@ def canonicalize(tree: Tree, signatures: Mapping[str, str], prefix: str) -> tupl
         numbers[chosen] = len(numbers)
         colours[chosen] = _digest(numbers[chosen])
 
-    ordered = _postorder(tree, _ranks(tree, colours, numbers))
+    renamed = {name: f"{prefix}{number}" for name, number in numbers.items()}
+    return _rebuild(tree, _ranks(tree, colours, numbers), renamed), tuple(numbers)
+
+
+def canonical_operator(tree: Tree) -> Tree:
+    """The canonical tree of a reduction's operator, whose names are already fixed."""
+    return _rebuild(tree, _ranks(tree, {}, {name: number for number, name in enumerate(PARAMETERS)}), {})
+
+
+def _rebuild(tree: Tree, ranks: list[_Rank], renamed: Mapping[str, str]) -> Tree:
+    ordered = _postorder(tree, ranks)
     moved = {old: new for new, old in enumerate(ordered)}
     nodes = tuple(
-        Node(NAME, text=f"{prefix}{numbers[node.text]}")
-        if node.op == NAME and node.text in numbers
-        else Node(node.op, tuple(moved[arg] for arg in node.args), node.text)
+        Node(NAME, text=renamed[node.text])
+        if node.op == NAME and node.text in renamed
+        else replace(node, args=tuple(moved[arg] for arg in node.args))
         for node in ordered.values()
     )
-    return Tree(nodes, tuple(moved[result] for result in tree.results)), tuple(numbers)
+    return Tree(nodes, tuple(moved[result] for result in tree.results))
 
 
 def _digest(*parts: object) -> str:
@@ -59,7 +70,7 @@ def _contents(tree: Tree, colours: Mapping[str, str]) -> list[str]:
     digests: list[str] = []
     for node in tree.nodes:
         args = [digests[arg] for arg in node.args]
-        label = colours.get(node.text, node.text) if node.op == NAME else node.text
+        label = colours.get(node.text, node.text) if node.op == NAME else node.fold or node.text
         digests.append(_digest(node.op, label, sorted(args) if node.commutative else args))
     return digests
 
@@ -109,5 +120,5 @@ def _postorder(tree: Tree, ranks: list[_Rank]) -> dict[int, Node]:
         if pending := [arg for arg in args if arg not in ordered]:
             stack.append(pending[0])
         else:
-            ordered[stack.pop()] = Node(node.op, args, node.text)
+            ordered[stack.pop()] = replace(node, args=args)
     return ordered

@@ -1,13 +1,15 @@
 """A formula as C++, for the device functions in templates/numbers/."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from gemmery.codegen.formula.binding import Formula
-from gemmery.codegen.formula.functions import FUNCTIONS
+from gemmery.codegen.formula.functions import FUNCTIONS, REDUCTIONS
+from gemmery.codegen.formula.lowering import norm_input, per_element
 from gemmery.codegen.formula.printing import Binding, Phrase, atom, call, operator, temporaries
-from gemmery.codegen.formula.tree import NAME, NUMBER, Kind, Node, working_kind
+from gemmery.codegen.formula.tree import NAME, NUMBER, Kind, Node, Tree, infer_kinds, working_kind
 
 _TYPES = {Kind.BOOL: "bool", Kind.I32: "i32", Kind.I64: "i64", Kind.F32: "f32"}
 # Header-free source has no INFINITY or NAN.
@@ -22,27 +24,67 @@ class Code:
     results: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Reducer:
+    """How a kernel reduces one result."""
+
+    identity: str
+    combine: Code  # one f32 from the f32 names `p`, the earlier value, and `q`, the later
+    mean: bool  # the total is to be divided by the count
+
+
 def emit(formula: Formula) -> Code:
-    """C++ that reads the formula's own names and d0, d1, ..., each an f32 or an i32."""
-    writer = _Writer(formula)
-    names = temporaries(formula.tree)
+    """C++ that reads the formula's own names and d0, d1, ..., each an f32 or an i32.
+
+    A reduction's result is the f32 to be reduced. A norm reads the f32 names `row_centre` and `row_spread`: the row's
+    mean and biased variance, or for rmsnorm only `row_spread`, its mean square.
+    """
+    tree = per_element(formula.tree)
+    narrowest = [Kind.I32 if axes == "mn" else Kind.F32 for axes in formula.result_axes]
+    return _code(tree, formula.kinds_of(tree), narrowest)
+
+
+def emit_norm_input(formula: Formula) -> Code:
+    """The f32 whose statistics the formula's norm needs. It needs a scope apart from `emit`'s statements."""
+    tree = norm_input(formula.tree)
+    return _code(tree, formula.kinds_of(tree), [Kind.F32])
+
+
+def reducers(formula: Formula) -> Mapping[int, Reducer]:
+    """The reducer of each result that is a reduction, by the result's position."""
+    nodes = (formula.tree.nodes[result] for result in formula.tree.results)
+    return {
+        position: Reducer(
+            _literal(float(node.fold.identity), Kind.F32).text,
+            _code(node.fold.operator, infer_kinds(node.fold.operator, ()), [Kind.F32]),
+            REDUCTIONS[node.op].mean,
+        )
+        for position, node in enumerate(nodes)
+        if node.fold
+    }
+
+
+def _code(tree: Tree, kinds: tuple[Kind, ...], narrowest: list[Kind]) -> Code:
+    """An element-wise tree, with each result brought to at least its `narrowest` type."""
+    writer = _Writer(tree, kinds)
+    names = temporaries(tree)
     statements = []
-    for index, node in enumerate(formula.tree.nodes):
-        phrase = writer.phrase(node, formula.kinds[index])
+    for index, node in enumerate(tree.nodes):
+        phrase = writer.phrase(node, kinds[index])
         if index in names:
-            statements.append(f"const {_TYPES[formula.kinds[index]]} {names[index]} = {phrase.text};")
+            statements.append(f"const {_TYPES[kinds[index]]} {names[index]} = {phrase.text};")
             phrase = atom(names[index])
         writer.phrases.append(phrase)
-    results = (writer.cast(result, max(formula.kinds[result], Kind.I32)).text for result in formula.tree.results)
-    return Code(tuple(statements), tuple(results))
+    results = zip(tree.results, narrowest, strict=True)
+    return Code(tuple(statements), tuple(writer.cast(index, max(kinds[index], kind)).text for index, kind in results))
 
 
 class _Writer:
     """Writes a node in terms of the phrases of those before it."""
 
-    def __init__(self, formula: Formula) -> None:
-        self.nodes = formula.tree.nodes
-        self.kinds = formula.kinds
+    def __init__(self, tree: Tree, kinds: tuple[Kind, ...]) -> None:
+        self.nodes = tree.nodes
+        self.kinds = kinds
         self.phrases: list[Phrase] = []
 
     def phrase(self, node: Node, kind: Kind) -> Phrase:

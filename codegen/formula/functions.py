@@ -1,4 +1,4 @@
-"""Every operator and function that a formula may use, one row each.
+"""Every operator, function, norm and reduction that a formula may use, one row each.
 
 A function's device code is `math::<name>` in templates/numbers/functions.j2.
 """
@@ -32,8 +32,18 @@ class Function:
     cost: int  # vector instructions for one element, a transcendental one counting as four
     reference: Callable[..., Array]  # on f64 and i64 arrays
     parameters: tuple[str, ...] = ("x",)
-    default: float | None = None  # of the last parameter
+    defaults: tuple[float, ...] = ()  # of the last parameters
     commutative: bool = False
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What a reduction means."""
+
+    axis: str  # the one that remains
+    op: str | None = None  # what joins two values; None where the formula gives an operator and an identity
+    identity: float = 0.0
+    mean: bool = False
 
 
 def _sigmoid(x: Array) -> Array:
@@ -43,6 +53,18 @@ def _sigmoid(x: Array) -> Array:
 def _gelu_tanh(x: Array) -> Array:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the negative tail.
     return np.asarray(x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def _rmsnorm(x: Array, gamma: Array, eps: Array) -> Array:
+    return np.asarray(x / np.sqrt(_row_mean(x * x) + eps) * gamma)
+
+
+def _layernorm(x: Array, gamma: Array, beta: Array, eps: Array) -> Array:
+    return np.asarray(_rmsnorm(x - _row_mean(x), gamma, eps) + beta)
+
+
+def _row_mean(x: Array) -> Array:
+    return np.asarray(x.sum(axis=-1, keepdims=True) / x.shape[-1])  # np.mean warns of an empty row
 
 
 def _keeping_integers(rounding: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -85,10 +107,29 @@ FUNCTIONS = {
     "round": Function(Typing.CHOICE, 1, _keeping_integers(np.rint)),
     "trunc": Function(Typing.CHOICE, 1, _keeping_integers(np.trunc)),
     "relu": Function(Typing.CHOICE, 2, lambda x: np.maximum(x, 0)),
-    "leaky_relu": Function(Typing.FLOAT, 3, lambda x, slope: np.where(x < 0, x * slope, x), ("x", "slope"), 0.01),
+    "leaky_relu": Function(Typing.FLOAT, 3, lambda x, slope: np.where(x < 0, x * slope, x), ("x", "slope"), (0.01,)),
     "silu": Function(Typing.FLOAT, 11, lambda x: x * _sigmoid(x)),
     "fastgelu": Function(Typing.FLOAT, 11, lambda x: x * _sigmoid(1.702 * x)),
     "gelu_tanh": Function(Typing.FLOAT, 13, _gelu_tanh),
     "gelu": Function(Typing.FLOAT, 24, lambda x: x * 0.5 * _erfc(-x / math.sqrt(2))),
 }
-MEANINGS = OPERATORS | FUNCTIONS
+# A norm's cost is that of gathering its statistics. Applying them is arithmetic like any other.
+NORMS = {
+    "layernorm": Function(Typing.FLOAT, 3, _layernorm, ("x", "gamma", "beta", "eps"), (1, 0, 1e-5)),
+    "rmsnorm": Function(Typing.FLOAT, 1, _rmsnorm, ("x", "gamma", "eps"), (1, 1e-5)),
+}
+MEANINGS = OPERATORS | FUNCTIONS | NORMS
+
+REDUCTIONS = {
+    "row_sum": Reduction("m", "+"),
+    "row_mean": Reduction("m", "+", mean=True),
+    "row_max": Reduction("m", "max", -math.inf),
+    "row_min": Reduction("m", "min", math.inf),
+    "row_reduce": Reduction("m"),
+    "col_sum": Reduction("n", "+"),
+    "col_mean": Reduction("n", "+", mean=True),
+    "col_max": Reduction("n", "max", -math.inf),
+    "col_min": Reduction("n", "min", math.inf),
+    "col_reduce": Reduction("n"),
+}
+CALLABLE = (*FUNCTIONS, *NORMS, *REDUCTIONS)

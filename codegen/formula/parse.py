@@ -5,13 +5,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gemmery.codegen.formula.functions import FUNCTIONS, NEGATE
-from gemmery.codegen.formula.tree import NAME, NUMBER, Node, Tree
+from gemmery.codegen.formula.canonical import canonical_operator
+from gemmery.codegen.formula.functions import CALLABLE, MEANINGS, NEGATE, NORMS, REDUCTIONS
+from gemmery.codegen.formula.tree import NAME, NUMBER, PARAMETERS, Fold, Node, Tree
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 
 MAX_LENGTH = 32768  # room for the canonical text of any formula within the other limits
 MAX_DEPTH = 100
 MAX_OPERATIONS = 256
+MAX_LAMBDA_OPERATIONS = 64
 MAX_RESULTS = 16
 CONSTANTS = ("inf", "nan")
 
@@ -41,6 +43,7 @@ _REMEDIES: dict[type[ast.AST], str] = {
     ast.Subscript: "indexing is not offered; write the bare name, and the operand broadcasts by its shape",
     ast.Attribute: "attributes are not offered; call a function by its bare name, as in tanh(x)",
     ast.Tuple: "a tuple may only come last, where it lists the results",
+    ast.Lambda: "a lambda may only be the operator of row_reduce or col_reduce; write the expression itself",
     ast.NamedExpr: "`:=` is not offered; put the assignment first, as in `y = acc + bias; relu(y)`",
 }
 _GRAMMAR = "this is not offered; a formula has names, numbers, + - * /, comparisons and function calls"
@@ -71,6 +74,8 @@ class Parsed:
     tree: Tree
     free: Mapping[str, Place]
     assigned: tuple[str, ...]
+    places: Mapping[int, Place]  # where each node with arguments is first written
+    last: Place  # of the results
 
 
 def parse(text: str) -> Parsed:
@@ -97,6 +102,14 @@ def parse(text: str) -> Parsed:
     return _Reader(lines).read(statements)
 
 
+def _written_operations(operator: Tree) -> int:
+    """The size of a lambda's canonical text, which has no temporaries to share work through."""
+    sizes: list[int] = []
+    for node in operator.nodes:
+        sizes.append(bool(node.args) + sum(sizes[arg] for arg in node.args))
+    return sizes[operator.results[0]]
+
+
 class _Reader:
     """Turns statements into nodes, putting in the place of each assigned name the node that it stands for."""
 
@@ -108,6 +121,7 @@ class _Reader:
         self.assigned: dict[str, int] = {}
         self.unread: dict[str, ast.Name] = {}
         self.free: dict[str, Place] = {}
+        self.places: dict[int, Place] = {}
 
     def read(self, statements: list[ast.stmt]) -> Parsed:
         *assignments, last = statements
@@ -121,7 +135,7 @@ class _Reader:
         results = tuple(self.expression(term, 0) for term in terms)
         if self.unread:
             raise self.never_read(next(iter(self.unread)))
-        return Parsed(Tree(tuple(self.nodes), results), self.free, tuple(self.assigned))
+        return Parsed(Tree(tuple(self.nodes), results), self.free, tuple(self.assigned), self.places, self.place(last))
 
     def assign(self, statement: ast.stmt) -> None:
         match statement:
@@ -189,29 +203,75 @@ class _Reader:
         if not isinstance(term.func, ast.Name):
             raise self.refusal(term.func, term.func)
         name = term.func.id
-        if name not in FUNCTIONS:
-            raise self.place(term.func).error(str(unknown("function", name, FUNCTIONS)))
-        function = FUNCTIONS[name]
-        usage = f"{name}({', '.join(function.parameters)})"
+        if name not in CALLABLE:
+            raise self.place(term.func).error(str(unknown("function", name, CALLABLE)))
+        if name in REDUCTIONS:
+            return self.reduction(name, term, depth)
+        function = MEANINGS[name]
+        self.check_arguments(name, term, function.parameters, len(function.defaults))
+        args = [self.expression(arg, depth + 1) for arg in term.args]
+        if missing := len(function.parameters) - len(args):
+            args += [self.add(Node(NUMBER, text=repr(default))) for default in function.defaults[-missing:]]
+        return self.apply(name, args, term)
+
+    def check_arguments(self, name: str, term: ast.Call, parameters: tuple[str, ...], optional: int = 0) -> None:
+        usage = f"{name}({', '.join(parameters)})"
         if term.keywords:
             raise self.place(term.keywords[0]).error(f"arguments go by position; write {usage}")
-        args = [self.expression(arg, depth + 1) for arg in term.args]
-        if function.default is not None and len(args) == len(function.parameters) - 1:
-            args.append(self.add(Node(NUMBER, text=repr(function.default))))
-        if len(args) != len(function.parameters):
-            raise self.place(term).error(f"wrong number of arguments ({len(args)}) for {name}; write {usage}")
-        return self.apply(name, args, term)
+        if not len(parameters) - optional <= len(term.args) <= len(parameters):
+            raise self.place(term).error(f"wrong number of arguments ({len(term.args)}) for {name}; write {usage}")
+
+    def reduction(self, name: str, term: ast.Call, depth: int) -> int:
+        reduction = REDUCTIONS[name]
+        self.check_arguments(name, term, ("x",) if reduction.op else ("x", "lambda p, q: ...", "identity"))
+        argument = self.expression(term.args[0], depth + 1)
+        if reduction.op:
+            operator = Tree((*(Node(NAME, text=side) for side in PARAMETERS), Node(reduction.op, (0, 1))), (2,))
+            return self.apply(name, [argument], term, Fold(operator, repr(reduction.identity)))
+        operator = self.operator(term.args[1])
+        identity = self.nodes[self.expression(term.args[2], depth + 1)]
+        if identity.op != NUMBER:
+            raise self.place(term.args[2]).error("the identity must be a number, such as 0, 1 or -inf")
+        return self.apply(name, [argument], term, Fold(operator, repr(float(identity.number))))
+
+    def operator(self, term: ast.expr) -> Tree:
+        """A lambda's body as a tree of its own, in canonical form."""
+        match term:
+            case ast.Lambda(
+                args=ast.arguments(posonlyargs=[], args=[p, q], vararg=None, kwonlyargs=[], kwarg=None, defaults=[])
+            ) if p.arg != q.arg and p.arg not in CONSTANTS and q.arg not in CONSTANTS:
+                parameters = (p.arg, q.arg)
+            case _:
+                raise self.place(term).error("the operator must be a lambda of two names, as in `lambda p, q: p * q`")
+        body = _Reader(self.lines)
+        for given, fixed in zip(parameters, PARAMETERS, strict=True):
+            body.assigned[given] = body.add(Node(NAME, text=fixed))
+        result = body.expression(term.body, 0)
+        if body.free:
+            name, place = next(iter(body.free.items()))
+            raise place.error(
+                f"the operator may read only {p.arg}, {q.arg} and numbers; use {name!r} in the value that is reduced"
+            )
+        for index, place in body.places.items():
+            if (op := body.nodes[index].op) in REDUCTIONS or op in NORMS:
+                raise place.error(f"the operator joins two numbers, so it cannot hold {op}; use element-wise functions")
+        tree = canonical_operator(Tree(tuple(body.nodes), (result,)))
+        if _written_operations(tree) > MAX_LAMBDA_OPERATIONS:
+            raise self.place(term).error(f"the operator has more than {MAX_LAMBDA_OPERATIONS} operations; simplify it")
+        return tree
 
     def symbol(self, op: ast.AST, term: ast.expr) -> str:
         if type(op) not in _SYMBOLS:
             raise self.refusal(op, term)
         return _SYMBOLS[type(op)]
 
-    def apply(self, op: str, args: list[int], term: ast.expr) -> int:
-        node = Node(op, tuple(args))
+    def apply(self, op: str, args: list[int], term: ast.expr, fold: Fold | None = None) -> int:
+        node = Node(op, tuple(args), fold=fold)
         if node.commutative:  # so that x + y and y + x are one node
             node = Node(op, tuple(sorted(args)))
-        self.operations += node not in self.indices
+        if node not in self.indices:
+            self.operations += 1 + (_written_operations(fold.operator) if fold else 0)
+            self.places[len(self.nodes)] = self.place(term)
         if self.operations > MAX_OPERATIONS:
             raise self.place(term).error(f"the formula has more than {MAX_OPERATIONS} operations; simplify it")
         return self.add(node)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from gemmery.codegen.formula.functions import FUNCTIONS, NEGATE
-from gemmery.codegen.formula.tree import Tree
+from gemmery.codegen.formula.functions import CALLABLE, NEGATE, REDUCTIONS
+from gemmery.codegen.formula.tree import PARAMETERS, Fold, Node, Tree
 
 _MAX_NESTING = 8  # of one statement, so that it stays readable and within every parser's limit
 
@@ -74,10 +74,24 @@ def formula_text(tree: Tree) -> str:
     statements: list[str] = []
     phrases: list[Phrase] = []
     for index, node in enumerate(tree.nodes):
-        args = [phrases[arg] for arg in node.args]
-        phrase = call(node.op, args) if node.op in FUNCTIONS else operator(node.op, args) if args else atom(node.text)
+        phrase = _phrase(node, phrases)
         if index in names:
             statements.append(f"{names[index]} = {phrase.text}")
             phrase = atom(names[index])
         phrases.append(phrase)
     return "; ".join([*statements, ", ".join(phrases[result].text for result in tree.results)])
+
+
+def _phrase(node: Node, phrases: list[Phrase]) -> Phrase:
+    args = [phrases[arg] for arg in node.args]
+    if node.fold and REDUCTIONS[node.op].op is None:
+        args += [_lambda(node.fold), atom(node.fold.identity)]
+    return call(node.op, args) if node.op in CALLABLE else operator(node.op, args) if args else atom(node.text)
+
+
+def _lambda(fold: Fold) -> Phrase:
+    """A lambda has no statements, so what it uses twice is written twice."""
+    phrases: list[Phrase] = []
+    for node in fold.operator.nodes:
+        phrases.append(_phrase(node, phrases))
+    return Phrase(f"lambda {', '.join(PARAMETERS)}: {phrases[fold.operator.results[0]].text}", Binding.CONDITIONAL)

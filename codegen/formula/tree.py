@@ -8,19 +8,21 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from gemmery.codegen.formula.functions import MEANINGS, Typing
+from gemmery.codegen.formula.functions import MEANINGS, REDUCTIONS, Typing
 
 NAME = "name"
 NUMBER = "number"
+PARAMETERS = ("p", "q")  # of a reduction's operator: the earlier value, then the later
 
 
 @dataclass(frozen=True)
 class Node:
-    """A NAME, a NUMBER, or an operator or function applied to earlier nodes."""
+    """A NAME, a NUMBER, or an operator, function, norm or reduction applied to earlier nodes."""
 
     op: str
     args: tuple[int, ...] = ()
     text: str = ""  # the name, or the number's repr, which unlike its value tells 0 from 0.0 and -0.0
+    fold: "Fold | None" = None  # of a reduction
 
     @property
     def number(self) -> int | float:
@@ -28,7 +30,7 @@ class Node:
 
     @property
     def commutative(self) -> bool:
-        return bool(self.args) and MEANINGS[self.op].commutative
+        return self.op in MEANINGS and MEANINGS[self.op].commutative
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,14 @@ class Tree:
 
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """How a reduction joins values."""
+
+    operator: Tree  # over PARAMETERS
+    identity: str  # a float's repr
 
 
 class Kind(IntEnum):
@@ -57,6 +67,8 @@ def infer_kinds(tree: Tree, integer_names: Collection[str]) -> tuple[Kind, ...]:
         elif node.op == NUMBER:
             number = node.number
             kinds.append(Kind.F32 if isinstance(number, float) else Kind.I32 if abs(number) < 2**31 else Kind.I64)
+        elif node.op in REDUCTIONS:
+            kinds.append(Kind.F32)
         elif MEANINGS[node.op].typing is Typing.COMPARISON:
             kinds.append(Kind.BOOL)
         else:

@@ -19,7 +19,9 @@ from numpy.typing import NDArray
 from gemmery.codegen.formula import Input, bind, convert, emit, evaluate
 from gemmery.codegen.formula.functions import FUNCTIONS
 from gemmery.codegen.spec.dtypes import DType
+from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import TARGETS
+from gemmery.codegen.toolchains import find_toolchain
 
 Array = NDArray[Any]
 Run = Callable[..., Array]
@@ -38,6 +40,18 @@ DEVICE f32 __builtin_amdgcn_logf(f32 x) { return __builtin_log2f(flush(x)); }
 DEVICE f32 __builtin_amdgcn_rcpf(f32 x) { return flush(1 / flush(x)); }
 DEVICE f32 __builtin_amdgcn_sqrtf(f32 x) { return __builtin_sqrtf(flush(x)); }
 DEVICE f32 __builtin_amdgcn_rsqf(f32 x) { return 1 / __builtin_sqrtf(flush(x)); }
+"""
+# What NVIDIA's i8 conversions call, as its documents define them.
+CUDA_BUILTINS = """
+DEVICE f32 rintf(f32 x) { return __builtin_rintf(x); }
+DEVICE f32 fminf(f32 x, f32 y) { return __builtin_fminf(x, y); }
+DEVICE f32 fmaxf(f32 x, f32 y) { return __builtin_fmaxf(x, y); }
+DEVICE i32 __float2int_rn(f32 x) { return i32(rintf(x)); }
+DEVICE u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) word |= u32(u8((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7))) << 8 * i;
+  return word;
+}
 """
 COMPILER = [sys.executable, "-m", "ziglang", "cc", "-x", "c++", "-std=c++17", "-fno-exceptions", "-fno-rtti"]
 TEMPLATES = jinja2.Environment(
@@ -100,6 +114,9 @@ def loop(name: str, out: str, source: str, body: str) -> str:
 def run(tmp_path_factory: pytest.TempPathFactory) -> Run:
     loops = [loop(f"call_{name}", "f32", "f32", f"out[i] = math::{name}(acc);") for name in UNARY]
     loops += [loop(f"pair_{t}", "u32", "f32", f"out[i] = narrow_pair<{t}>(acc, d0);") for t in ("f16", "bf16")]
+    loops.append(f"namespace nvidia {{\n{render('sm_80', [DType.I8], [])}}}")
+    for platform, scope in (("amd", ""), ("nvidia", "nvidia::")):
+        loops.append(loop(f"widen_byte_{platform}", "f32", "u32", f"out[i] = {scope}widen_byte(acc, d0);"))
     for t in DType:
         loops.append(loop(f"widen_{t}", "double", t, "out[i] = widen(acc);"))
         loops += [loop(f"{s}_to_{t}", t, s, f"out[i] = narrow<{t}>(acc);") for s in ("f32", "i32", "i64")]
@@ -110,7 +127,8 @@ def run(tmp_path_factory: pytest.TempPathFactory) -> Run:
         out = "i64" if formula.integer_results[0] else "f32"
         loops.append(loop(f"formula_{number}", out, "i32" if integer else "f32", body))
     folder = tmp_path_factory.mktemp("numbers")
-    (folder / "numbers.cpp").write_text("\n".join([PRELUDE, render("gfx950", list(DType), FUNCTIONS), *loops]))
+    parts = [PRELUDE, CUDA_BUILTINS, render("gfx950", list(DType), FUNCTIONS), *loops]
+    (folder / "numbers.cpp").write_text("\n".join(parts))
     subprocess.run([*COMPILER, "-O2", "-shared", "-fPIC", "numbers.cpp", "-o", "numbers.so"], cwd=folder, check=True)
     library = ctypes.CDLL(str(folder / "numbers.so"))
 
@@ -146,6 +164,15 @@ def floats() -> Array:
 @pytest.mark.parametrize("dtype", [*SMALL_FLOATS, DType.I8])
 def test_widen_decodes_every_bit_pattern(run: Run, dtype: DType) -> None:
     assert_same(run(f"widen_{dtype}", np.float64, every_value(dtype)), every_value(dtype))
+
+
+@pytest.mark.parametrize("platform", ["amd", "nvidia"])
+def test_widen_byte_reads_each_signed_byte(run: Run, platform: str) -> None:
+    rng = np.random.default_rng(0)
+    words = np.stack([rng.permutation(every_value(DType.I8)) for _ in range(4)], axis=1)
+    for index in range(4):
+        got = run(f"widen_byte_{platform}", np.float32, words.view(np.uint32), np.full(256, index, np.uint32))
+        assert_same(got, words[:, index])
 
 
 @pytest.mark.parametrize("dtype", DType)
@@ -239,8 +266,25 @@ def test_each_type_and_function_brings_what_it_rests_on(tmp_path: Path) -> None:
     assert result.returncode == 0, result.stderr
 
 
+def test_nvidia_selects_in_one_instruction_and_widens_bytes_without_conversion() -> None:
+    try:
+        toolchain = find_toolchain(TARGETS["sm_80"], "nvrtc")
+    except GemmeryError as error:
+        pytest.skip(str(error))
+    prelude = PRELUDE.split("// Like")[0].replace("DEVICE inline", "DEVICE __device__ inline")
+    prelude = prelude.replace("__builtin_bit_cast(To, x)", "reinterpret_cast<To&>(x)")
+    kernel = """extern "C" __global__ void gemm(f32* x, u32 word) {
+      for (int i = 0; i < 4; ++i) x[i] = widen_byte(word, i);
+      x[4] = math::relu(x[5]) + math::clamp(x[6], x[7], x[8]); }"""
+    ptx = toolchain.compile(
+        prelude + render("sm_80", [DType.I8], ["relu", "clamp"]) + kernel, TARGETS["sm_80"]
+    ).assembly
+    counts = {"max.NaN.f32": 2, "min.NaN.f32": 1, "setp.": 0, "prmt.": 4, "xor.": 1, "cvt.rn.f32": 0}
+    assert {opcode: ptx.count(opcode) for opcode in counts} == counts
+
+
 @pytest.mark.parametrize("target", ["gfx942", "sm_90a"])
 def test_only_what_is_used_is_emitted(target: str) -> None:
     source = render(target, [DType.F16], ["relu"])
-    assert "struct f16" in source and "T relu(" in source
+    assert "struct f16" in source and "f32 relu(" in source
     assert not [word for word in ("bf16", "e4m3", "Minifloat", "exp2", "gelu", "narrow<i8>") if word in source]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmery.arrays import View
+from gemmery.codegen.spec.definition import define
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import Operand, Operation, define
+from gemmery.codegen.spec.operation import Operand, Operation
 from gemmery.runtime.request import Values, tensor_values
 
 Value = View | int | float  # an operand: an array, or a number that goes by value

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 
+from gemmery.codegen.spec.definition import define, parse_dtypes
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import Operand, Operation, define, parse_dtypes
+from gemmery.codegen.spec.operation import Operand, Operation
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.request import Request, check_schedule, tensor_values
 

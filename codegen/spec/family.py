@@ -21,9 +21,10 @@ from pydantic import (
 
 from gemmery.codegen.spec.axes import Aligned, Grouping, InstructionKind, PipelineName, ScheduleName, StoreName
 from gemmery.codegen.spec.choices import Count, Pair, Tile
+from gemmery.codegen.spec.definition import define, operand_names, parse_dtypes, parse_layout
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError, unknown
-from gemmery.codegen.spec.operation import Operation, define, operand_names, parse_dtypes, parse_layout
+from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import TARGETS, Target, find_target
 
 T = TypeVar("T")

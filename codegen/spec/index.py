@@ -7,13 +7,13 @@ instance holds its position there.
 import functools
 import json
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import Operand, Operation
+from gemmery.codegen.spec.operation import Operand, Operation, Transform
 from gemmery.codegen.spec.record import Argument, Build, Launch, Map, Record, Rule, Step
 
 FORMAT = 1
@@ -33,7 +33,7 @@ def dump(records: Iterable[Record]) -> str:
         assert record.build
         launch = record.launch
         row = {name: getattr(record, name) for name in _PLAIN} | {
-            "operation": part({field.name: getattr(record.operation, field.name) for field in fields(Operation)}),
+            "operation": part(asdict(record.operation)),
             "rules": part(record.rules),
             "launch": part(launch._asdict() | {"arguments": part(launch.arguments), "row": part(launch.row)}),
             "build": record.build._asdict(),
@@ -72,10 +72,11 @@ def _records(parts: list[Any], rows: list[dict[str, Any]]) -> list[Record]:
             "a": DType(stored["a"]),
             "b": DType(stored["b"]),
             "outs": tuple(map(DType, stored["outs"])),
-            "operands": tuple(Operand(DType(dtype), axes) for dtype, axes in stored["operands"]),
-            "names": tuple(stored["names"]),
+            "factors": tuple(map(DType, stored["factors"])),
+            "scale_block": _tuples(stored["scale_block"]),
+            **{side: stored[side] and Transform(**_with_operands(stored[side])) for side in ("a_op", "b_op")},
         }
-        return Operation(**stored | typed)
+        return Operation(**_with_operands(stored) | typed)
 
     @functools.cache
     def rules(position: int) -> tuple[Rule, ...]:
@@ -105,6 +106,11 @@ def _records(parts: list[Any], rows: list[dict[str, Any]]) -> list[Record]:
         row["build"] = Build(**row["build"])
         records.append(Record(**row))
     return records
+
+
+def _with_operands(stored: dict[str, Any]) -> dict[str, Any]:
+    operands = tuple(Operand(DType(dtype), axes) for dtype, axes in stored["operands"])
+    return stored | {"operands": operands, "names": tuple(stored["names"])}
 
 
 def _tuples(value: Any) -> Any:

@@ -126,7 +126,10 @@ class Record:
         operation = self.operation
         return {
             **{key: getattr(self, key) for key in keys.split()},
-            "operands": {name: str(kind) for name, kind in zip(operation.names, operation.operands, strict=True)},
+            "operands": {given: str(operation.tensors[name]) for name, given in operation.given_names.items()},
+            "a_op": operation.a_op and operation.a_op.written,
+            "b_op": operation.b_op and operation.b_op.written,
+            "scale_block": operation.scale_block,
             "groups": operation.grouping,
             "requires": [rule.reason for rule in self.rules],
             **(self.build._asdict() if self.build else {}),

@@ -6,9 +6,9 @@ from typer import Argument, Option, echo
 
 from gemmery.cli import options
 from gemmery.cli.output import counted, print_json, print_table
+from gemmery.codegen.spec.definition import parse_layout
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import parse_layout
 from gemmery.codegen.spec.record import Record
 from gemmery.runtime.catalog import Catalog, Files
 from gemmery.runtime.problem import Problem

@@ -7,10 +7,11 @@ from itertools import product
 from pydantic import ValidationError
 
 from gemmery.codegen.spec.axes import PIPELINES, SCHEDULES
+from gemmery.codegen.spec.definition import define
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.instructions import INSTRUCTIONS
-from gemmery.codegen.spec.operation import GROUPINGS, define
+from gemmery.codegen.spec.operation import GROUPINGS
 from gemmery.codegen.spec.targets import find_target
 
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")

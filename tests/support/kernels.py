@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from gemmery.codegen.builder import build_instances
+from gemmery.codegen.spec.definition import define, parse_dtypes
 from gemmery.codegen.spec.instance import Instance
-from gemmery.codegen.spec.operation import define, parse_dtypes
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import Files
 from gemmery.settings import Settings

@@ -8,8 +8,8 @@ from typing import get_args
 
 from gemmery.building import expand_all
 from gemmery.codegen.spec.axes import InstructionKind, PipelineName, ScheduleName, StoreName
+from gemmery.codegen.spec.definition import parse_dtypes
 from gemmery.codegen.spec.instructions import instructions_for
-from gemmery.codegen.spec.operation import parse_dtypes
 from gemmery.codegen.spec.targets import TARGETS, find_target
 from support.cells import AMD_TARGETS, covering
 

@@ -1,0 +1,242 @@
+"""From what a user writes to the `Operation` that it means."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gemmery.codegen.formula import Formula, free_names, named_epilogues
+from gemmery.codegen.spec.dtypes import DType
+from gemmery.codegen.spec.errors import GemmeryError, unknown
+from gemmery.codegen.spec.operation import (
+    AXES,
+    GROUPINGS,
+    PLAIN,
+    Operand,
+    Operation,
+    Transform,
+    accumulator_of,
+    bind_epilogue,
+    bind_transform,
+    product_names,
+)
+
+_LEAST_SCALED_DEPTH = 16
+
+
+def parse_layout(layout: object) -> str:
+    letters = str(layout).strip().lower()
+    if not re.fullmatch("[rc]{3}", letters):
+        raise GemmeryError(
+            f"layout {layout!r} is not three letters, r or c, for A, B and the output; a PyTorch Linear is 'rcr'"
+        )
+    return letters
+
+
+def parse_dtypes(dtypes: object) -> tuple[DType, DType]:
+    """A's and B's types from one dtype, `"f16 x i8"` or a pair."""
+    parts = re.split(r"\s*[x*,]\s*", dtypes) if isinstance(dtypes, str) else dtypes
+    if not isinstance(parts, list | tuple):
+        parts = [parts]
+    if len(parts) not in (1, 2):
+        raise GemmeryError(f"dtypes {dtypes!r} is not one dtype, or A's and B's as in 'f16 x i8'")
+    return DType.parse(parts[0]), DType.parse(parts[-1])
+
+
+def parse_scale_block(block: object) -> tuple[int, int, int]:
+    sizes = block if isinstance(block, list | tuple) else ()
+    if len(sizes) != 3 or not all(isinstance(size, int) and 0 < size < 2**30 for size in sizes):
+        raise GemmeryError(f"scale_block is {block!r}; give the M, N and K of a block, as in (1, 128, 128)")
+    m, n, k = sizes
+    if k < _LEAST_SCALED_DEPTH or k & (k - 1):
+        raise GemmeryError(f"scale_block's K is {k}; use a power of two from {_LEAST_SCALED_DEPTH} up")
+    return m, n, k
+
+
+def formula_text(epilogue: str | None) -> str:
+    """The formula that an epilogue names, or is."""
+    if epilogue is not None and not isinstance(epilogue, str):
+        raise GemmeryError(f"epilogue is a {type(epilogue).__name__}; give a name or a formula, as 'relu(acc + bias)'")
+    text = (epilogue or "").strip()
+    if text in named_epilogues():
+        return named_epilogues()[text].formula
+    if text in ("", "none", "plain"):
+        return PLAIN
+    if not text.startswith(PLAIN) and re.fullmatch(r"\w+", text):
+        raise GemmeryError(f"{unknown('epilogue', text, named_epilogues())}, or write a formula such as 'relu(acc)'")
+    return text
+
+
+_free_names = functools.lru_cache(maxsize=1024)(free_names)
+
+
+def operand_names(epilogue: str | None) -> tuple[str, ...]:
+    return tuple(name for name in _free_names(formula_text(epilogue)) if name not in (PLAIN, *product_names(2)))
+
+
+def transform_names(side: str, text: str | None) -> tuple[str, ...]:
+    """The operands that an `a_op` or a `b_op` reads."""
+    if text is not None and not isinstance(text, str):
+        raise GemmeryError(f"{side}_op is a {type(text).__name__}; give a formula, as in '{side} * scale'")
+    return tuple(name for name in _free_names(text) if name != side) if text else ()
+
+
+def define(
+    a: DType,
+    b: DType,
+    layout: str = "rcr",
+    epilogue: str | None = None,
+    operands: Mapping[str, object] | None = None,
+    out_dtype: object = None,
+    grouping: str = "none",
+    strict: bool = False,
+    *,
+    a_op: str | None = None,
+    b_op: str | None = None,
+    products: int | None = None,
+    scale_block: object = None,
+) -> Operation:
+    """The operation with these parts. What is left out follows from the rest.
+
+    An operand is an `Operand` or its declaration. Unless `strict`, a named epilogue's default to their usual kinds. One
+    that broadcasts differently in `a_op` or `b_op` than elsewhere has a second entry, such as "a_op:scale".
+    """
+    if DType.I32 in (a, b):
+        raise GemmeryError("i32 matrices cannot be multiplied; convert them to i8 or f32")
+    if grouping not in GROUPINGS:
+        raise unknown("groups", grouping, GROUPINGS)
+    text, operands = formula_text(epilogue), operands or {}
+    written = (epilogue or "").strip() if text != PLAIN else PLAIN
+    named = named_epilogues().get(written)
+    products = products or (2 if set(_free_names(text)) & set(product_names(2)) else 1)
+    factors, transforms = _transforms(a, b, {"a": a_op, "b": b_op}, operands)
+    block = None if scale_block is None else parse_scale_block(scale_block)
+    if block and (products == 2 or accumulator_of(factors).is_integer):
+        raise GemmeryError("block scales need one B and float sums; put other scales in the epilogue, or in b_op")
+
+    # An operand that no formula reads stays in, so that binding reports it.
+    elsewhere = {name for transform in transforms.values() for name in transform.names} - set(operand_names(text))
+    declared = {**(named.operands if named and not strict else {}), **operands}
+    declared = {name: kind for name, kind in declared.items() if name not in elsewhere and ":" not in str(name)}
+    _require("the epilogue", operand_names(text), declared)
+    asked = _parse_outs(out_dtype if out_dtype is not None else named.out if named else None)
+    accumulator = accumulator_of(factors)
+
+    def typed(usual: DType) -> tuple[Formula, dict[str, Operand], tuple[DType, ...]]:
+        kinds = {name: _kind(name, kind, usual, "mn") for name, kind in declared.items()}
+        formula = bind_epilogue(text, accumulator, products, tuple(kinds.items()))
+        return formula, kinds, _result_types(asked, factors, formula)
+
+    # An operand with no dtype takes the output's, which for integers depends on whether the formula meets a float.
+    formula, kinds, outs = typed(typed(accumulator)[2][0])
+    operation = Operation(
+        a,
+        b,
+        outs,
+        parse_layout(layout),
+        formula.text,
+        tuple(kinds[name] for name in formula.names),
+        grouping,
+        factors,
+        written,
+        formula.names,
+        a_op=transforms.get("a"),
+        b_op=transforms.get("b"),
+        products=products,
+        scale_block=block,
+    )
+    return replace(operation, slug=_slug(operation))
+
+
+def _require(reader: str, names: Sequence[str], declared: Mapping[str, object]) -> None:
+    if missing := [name for name in names if name not in declared]:
+        raise GemmeryError(f"{reader} reads {missing[0]!r}, which is not among its operands; add it to `operands`")
+
+
+def _kind(name: str, kind: object, usual: DType, axes: str) -> Operand:
+    return kind if isinstance(kind, Operand) else Operand.parse(name, kind, usual, axes)
+
+
+def _transforms(
+    a: DType, b: DType, texts: Mapping[str, str | None], operands: Mapping[str, object]
+) -> tuple[tuple[DType, DType], dict[str, Transform]]:
+    """A transformed matrix is rounded to the wider of the two types, or to i8 while all stays in integers."""
+    declared = {}
+    for side, text in texts.items():
+        names = transform_names(side, text)
+        if text and text.strip() != side:
+            own = {**operands, **{name: operands[key] for name in names if (key := f"{side}_op:{name}") in operands}}
+            _require(f"{side}_op", names, own)
+            declared[side] = text.strip(), {name: _kind(name, own[name], DType.F32, AXES[side]) for name in names}
+
+    def bound(integer: bool) -> dict[str, Formula]:
+        return {side: bind_transform(side, text, integer, tuple(kinds.items())) for side, (text, kinds) in declared.items()}
+
+    exact = a.is_integer and b.is_integer and all(formula.integer_results[0] for formula in bound(True).values())
+    wide = DType.I8 if exact else _usual_float(a, b)
+    transforms = {
+        side: Transform(formula.text, tuple(declared[side][1][n] for n in formula.names), declared[side][0], formula.names)
+        for side, formula in bound(exact).items()
+    }
+    return (wide if "a" in transforms else a, wide if "b" in transforms else b), transforms
+
+
+def _usual_float(a: DType, b: DType) -> DType:
+    """The wider float of the two; bf16 if there is only fp8, and f32 if there is none."""
+    floats = {dtype for dtype in (a, b) if not dtype.is_integer}
+    wide = {dtype for dtype in floats if dtype.size > 1}
+    return next(iter(wide)) if len(wide) == 1 else DType.BF16 if floats and not wide else DType.F32
+
+
+def _parse_outs(out_dtype: object) -> Sequence[DType | None] | DType | None:
+    if isinstance(out_dtype, list | tuple):
+        return [None if dtype is None else DType.parse(dtype) for dtype in out_dtype]
+    return None if out_dtype is None else DType.parse(out_dtype)
+
+
+def _result_types(
+    asked: Sequence[DType | None] | DType | None, factors: tuple[DType, DType], formula: Formula
+) -> tuple[DType, ...]:
+    """One dtype for several results applies to those of full size. A reduction is f32 unless it is given its own."""
+    axes = formula.result_axes
+    if asked is None or isinstance(asked, DType):
+        asked = [asked if own == "mn" or "mn" not in axes else None for own in axes]
+    if len(asked) != len(axes):
+        raise GemmeryError(f"the epilogue has {len(axes)} result(s) but {len(asked)} output types; give one for each")
+    return tuple(
+        given or (DType.F32 if own != "mn" else DType.I32 if exact else _usual_float(*factors))
+        for given, own, exact in zip(asked, axes, formula.integer_results, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _slug(operation: Operation) -> str:
+    """Equal operations have equal slugs, however they were spelled."""
+    parts = [str(operation.a) if operation.a == operation.b else f"{operation.a}x{operation.b}"]
+    if set(operation.outs) != {operation.a}:
+        parts += ["to", *operation.outs]
+    parts.append(operation.layout)
+    for side in AXES:
+        if transform := operation.transform(side):
+            parts.append(f"{side}op{_digest(transform.text, transform.operands)}")
+    if operation.scale_block:
+        parts.append("scaled" + "x".join(map(str, operation.scale_block)))
+    parts.append(_epilogue_label(operation))
+    return "_".join(parts if operation.grouping == "none" else [*parts, operation.grouping])
+
+
+def _epilogue_label(operation: Operation) -> str:
+    if operation.epilogue == PLAIN:
+        return "plain"
+    for name, named in named_epilogues().items():
+        if len(named.operands) == len(operation.operands) and operation.products == len(operation.outs) == 1:
+            kinds = {key: Operand.parse(key, kind, operation.outs[0]) for key, kind in named.operands.items()}
+            usual = bind_epilogue(named.formula, operation.accumulator, 1, tuple(kinds.items()))
+            if (usual.text, tuple(kinds[key] for key in usual.names)) == (operation.epilogue, operation.operands):
+                return name
+    return f"fused{_digest(operation.epilogue, operation.operands)}"
+
+
+def _digest(text: str, operands: Sequence[Operand]) -> str:
+    return hashlib.sha256(";".join([text, *map(str, operands)]).encode()).hexdigest()[:10]

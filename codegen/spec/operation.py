@@ -81,6 +81,12 @@ class Operation:
         """Whether a result is a row's or a column's reduction."""
         return any(len(out.axes) == 1 for out in self.outputs.values())
 
+    @property
+    def schedule_limit(self) -> str | None:
+        """Why only the `tiles` schedule can run this operation, if that is so."""
+        gatherer = self.formula.norm or ("a reduction" if self.reduces else None)
+        return gatherer and f"{gatherer} needs each tile's finished sums in one block, so it runs only with `tiles`"
+
     def transform(self, side: str) -> Transform | None:
         return self.a_op if side == "a" else self.b_op
 

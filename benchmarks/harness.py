@@ -38,6 +38,8 @@ class Case:
     ours: Call  # takes a set, `catalog`, `instance` and `splits`
     peers: Mapping[str, Call]  # each takes a set
     exact: Call  # takes a set, and gives the result in higher precision
+    # Where the peers compute something else, as unquantised weights do: the error that ours may have.
+    error: float | None = None
 
 
 @dataclass
@@ -97,10 +99,10 @@ def _workspace() -> Any:
 
 def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
     sets = [case.make()]
-    size = sum(tensor.nbytes for tensor in sets[0].values())
+    size = sum(tensor.nbytes for name, tensor in sets[0].items() if not name.startswith("peer"))
     sets += [case.make() for _ in range(min(ROTATED_BYTES // size + 1, 63))]
     exact = case.exact(**sets[0]).double()
-    peer_error = max(_error(peer(**sets[0]), exact) for peer in case.peers.values())
+    peer_error = case.error or max(_error(peer(**sets[0]), exact) for peer in case.peers.values())
     once = _interleaved({"peer": Replay(next(iter(case.peers.values())), sets)}, 1)["peer"] * len(sets) * 1e-6
     repeats = max(round(_REPLAY_SECONDS / once), 1)
 
@@ -163,6 +165,13 @@ def target() -> str:
     return str(properties.gcnArchName) if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
+def _family(problem: gemmery.Problem) -> gemmery.Spec:
+    same = {name: getattr(problem, name) for name in ("epilogue", "out_dtype", "a_op", "b_op", "scale_block")}
+    given = {name: value for name, value in (same | {"operands": problem.operands}).items() if value}
+    groups = "packed" if problem.groups else "none"
+    return gemmery.Spec(dtypes=problem.dtype, layouts=problem.layout, groups=groups, **given)
+
+
 def run(description: str | None, cases: Sequence[Case]) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("only", nargs="*", help="groups or cases to run; all if none is named")
@@ -174,16 +183,7 @@ def run(description: str | None, cases: Sequence[Case]) -> None:
     if not cases:
         parser.error(f"no group or case is called {' or '.join(arguments.only)}")
 
-    specs = [
-        gemmery.Spec(
-            dtypes=p.dtype,
-            layouts=p.layout,
-            epilogue=p.epilogue,
-            out_dtype=p.out_dtype,
-            groups="packed" if p.groups else "none",
-        )
-        for p in (case.problem for case in cases)
-    ]
+    specs = [_family(case.problem) for case in cases]
     folder = Settings.current().cache_path / "benchmarks"
     catalog = gemmery.build([*specs, *arguments.spec], targets=[target()], out=folder)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in microseconds")

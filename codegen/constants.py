@@ -2,10 +2,13 @@
 
 from typing import NamedTuple
 
+from gemmery.codegen.spec.access import REDUCE_RUN, has_lines, has_whole_runs, slot_words
 from gemmery.codegen.spec.axes import SCHEDULES
-from gemmery.codegen.spec.contract import REDUCE_RUN, REDUCE_THREADS, has_whole_runs, is_persistent
-from gemmery.codegen.spec.fit_hopper import BARRIER_BYTES, COUNTED_GROUPS, box_offsets, counts_groups
+from gemmery.codegen.spec.contract import LINE_BLOCKS, LINE_THREADS, REDUCE_THREADS, is_persistent
+from gemmery.codegen.spec.fit_hopper import BARRIER_BYTES, COUNTED_GROUPS, RING_BARRIERS, counts_groups
+from gemmery.codegen.spec.fit_hopper_store import box_offsets
 from gemmery.codegen.spec.fit_tiled import STACK_PADDING
+from gemmery.codegen.spec.geometry import strip_planes
 from gemmery.codegen.spec.instance import Instance
 
 
@@ -33,6 +36,7 @@ def constants_of(instance: Instance) -> list[Constants]:
             CLUSTER_N=instance.cluster[1],
             CLUSTER=geometry.cluster_size,
         ),
+        _line("matrices that A is multiplied by", PRODUCTS=instance.operation.products),
         _line("the order of tiles", BAND=band, CHIPLETS=target.chiplets),
         _line("a block", WAVE=target.wave, THREADS=geometry.threads, OCCUPANCY=geometry.occupancy),
         _line(
@@ -55,7 +59,16 @@ def constants_of(instance: Instance) -> list[Constants]:
     ]
     if schedule.has_partials:
         lines.append(_line("whether a tile's partial sums share one slot", ATOMIC=schedule.atomic))
-        lines.append(_line("the kernel that adds them", REDUCE_THREADS=REDUCE_THREADS, REDUCE_RUN=REDUCE_RUN))
+        lines.append(_line("the kernel that adds them", REDUCE_THREADS=REDUCE_THREADS))
+    if has_lines(instance, geometry):
+        lines.append(_line("the kernel that finishes lines", LINE_THREADS=LINE_THREADS, LINE_BLOCKS=LINE_BLOCKS))
+    if schedule.has_partials or has_lines(instance, geometry):
+        words = slot_words(instance, geometry)
+        lines.append(_line("a tile's slot in the workspace, and a run in it", SLOT_WORDS=words, REDUCE_RUN=REDUCE_RUN))
+    if norm := instance.operation.formula.norm:
+        lines.append(_line("whether the norm takes off the mean", CENTRED=norm == "layernorm"))
+    if block := instance.operation.scale_block:
+        lines.append(_line("the depth of a block of scales", SCALE_K=block[2]))
     return lines
 
 
@@ -98,8 +111,7 @@ def _hopper(instance: Instance) -> list[Constants]:
         _line(
             "warpgroups that multiply; one wgmma's depth", CONSUMERS=geometry.consumers, PART_K=geometry.instruction.k
         ),
-        _line("threads for which one frees a stage", RELEASERS=32 if geometry.converts else 128),
-        _line("results of the epilogue", OUTPUTS=len(operation.outs)),
+        _line("threads for which one frees a stage", RELEASERS=32 if geometry.converts or geometry.staged else 128),
         _line("whether consumers take tiles in turn", PINGPONG=instance.pingpong),
         _line("whether tensor maps come from a table", MAPS_IN_MEMORY=operation.grouping == "list"),
     ]
@@ -110,11 +122,22 @@ def _store(instance: Instance) -> list[Constants]:
     rows, cols = geometry.strip
     where = {"STORE_OFFSET": geometry.store_offset}
     if instance.store == "shuffle":
-        return [_line("the shuffle", STRIP_ROWS=rows, STRIP_COLS=cols, WIDE_RUN=geometry.store_run, **where)]
+        strip = {"STRIP_ROWS": rows, "STRIP_COLS": cols, "PLANES": strip_planes(operation)}
+        return [_line("the shuffle", **strip, WIDE_RUN=geometry.store_run, **where)]
     if instance.store == "tma":
         along_cols = operation.outputs["out"].axes[-1] == geometry.col_axis
-        return [
-            _line("a warp's boxes", BOX_COLS=cols, BOX_SET_BYTES=box_offsets(operation, cols)[-1], **where),
+        set_bytes = box_offsets(operation, cols)[-1]
+        lines = [
+            _line("a warp's boxes", BOX_COLS=cols, BOX_SET_BYTES=set_bytes, **where),
             _line("whether the output is contiguous along the kernel's columns", OUT_ALONG_COLS=along_cols),
         ]
+        if geometry.staged:
+            lines.append(
+                _line("boxes of each of the epilogue's operands in a stage", STAGED_BOXES=geometry.staged_boxes)
+            )
+        if geometry.holds_rows:
+            offset = geometry.store_offset + 4 * geometry.consumers * 2 * set_bytes
+            barriers = geometry.lds_bytes - BARRIER_BYTES + 8 * RING_BARRIERS
+            lines.append(_line("where blocks exchange statistics", EXCHANGE_OFFSET=offset, EXCHANGE_BARRIERS=barriers))
+        return lines
     return []

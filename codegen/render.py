@@ -3,21 +3,26 @@
 import functools
 from collections.abc import Callable
 from importlib import resources
+from itertools import accumulate
 from typing import NamedTuple
 
 import jinja2
 
 from gemmery.codegen.constants import constants_of
-from gemmery.codegen.formula import emit
+from gemmery.codegen.formula import emit, emit_norm_input, reducers
+from gemmery.codegen.spec.access import MATRICES, access_of, has_lines, has_whole_runs, pieces_of, side_of
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.banks import lds_layout
-from gemmery.codegen.spec.contract import is_wide, problem_arguments, unit_axis
+from gemmery.codegen.spec.contract import problem_arguments
 from gemmery.codegen.spec.expressions import as_cpp
-from gemmery.codegen.spec.fit_hopper import box_offsets, counts_groups
-from gemmery.codegen.spec.geometry import Side
+from gemmery.codegen.spec.fit_hopper import counts_groups
+from gemmery.codegen.spec.fit_hopper_store import box_offsets
+from gemmery.codegen.spec.geometry import Side, full_outputs_of
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.instructions import Instruction
+from gemmery.codegen.spec.operation import product_names
 from gemmery.codegen.spec.record import Argument
+from gemmery.codegen.tile_members import matrix_member, tile_members
 
 
 class Field(NamedTuple):
@@ -74,8 +79,19 @@ def render(instance: Instance) -> str:
         "schedule": schedule,
         "hopper": hopper,
         "constants": constants_of(instance),
-        "dtypes": {instruction.a, instruction.b, *(tensor.dtype for tensor in operation.tensors.values())},
+        "dtypes": {
+            instruction.a,
+            instruction.b,
+            *operation.factors,
+            *(tensor.dtype for tensor in operation.tensors.values()),
+        },
         "sides": [_side(instance, side) for side in (geometry.left, geometry.right)],
+        "matrices": [
+            {"name": matrix_member(instance, name), "side": side_of(geometry, name).name.capitalize()}
+            for name in MATRICES
+            if name in operation.tensors
+        ],
+        "tile_members": list(tile_members(instance)),
         "instruction_template": _instruction_template(instruction),
         "stacked": instruction.lanes.stack > 1,
         "counts_groups": counts_groups(instance),
@@ -98,7 +114,7 @@ def _instruction_template(instruction: Instruction) -> str:
 def _arguments(instance: Instance) -> dict[str, object]:
     operation, launch = instance.operation, instance.record.launch
     pointers = {name: f"{tensor.dtype}*" for name, tensor in operation.tensors.items()}
-    pointers |= {"a": f"const {operation.a}*", "b": f"const {operation.b}*"}
+    pointers |= {name: f"const {pointers[name]}" for name in pointers.keys() - (operation.outputs | operation.inputs)}
     pointers |= {"offsets": "const i32*", "table": "const Group*", "workspace": "Sum*"}
 
     def fields(arguments: tuple[Argument, ...]) -> list[Field]:
@@ -123,21 +139,17 @@ def _arguments(instance: Instance) -> dict[str, object]:
     }
 
 
-def _addressing(instance: Instance, name: str, first: str, second: str) -> dict[str, str]:
-    """A tensor's offset at a tile's corner, and its strides along two axes, with what the rules fix folded in."""
-    axes, unit = instance.operation.tensors[name].axes, unit_axis(instance, instance.geometry, name)
-    strides = {axis: "1" if axis == unit else f"p.{name}_{axis}" for axis in ("g", *axes)}
-    corner = [axis if stride == "1" else f"{axis} * {stride}" for axis, stride in strides.items() if axis != "k"]
-    return {"corner": " + ".join(corner), "strides": f"{strides.get(first, 0)}, {strides.get(second, 0)}"}
-
-
 def _side(instance: Instance, side: Side) -> dict[str, object]:
     geometry, index = instance.geometry, int(side.name == "right")
-    described: dict[str, object] = {**side._asdict(), "offset": geometry.right_offset * index}
+    described: dict[str, object] = {
+        **side._asdict(),
+        "offset": index * geometry.left.copies * geometry.matrix_bytes[0],
+        "copy_bytes": (side.copies - 1) * geometry.matrix_bytes[index],
+        "transform": _transform(instance, side) if side.transformed else None,
+    }
     if instance.pipeline == "tma":
         return described
     return described | {
-        **_addressing(instance, side.tensor, side.axis, "k"),
         "element": geometry.element(side),
         "atom": geometry.atom[index],
         "atoms": geometry.atoms[index],
@@ -147,38 +159,56 @@ def _side(instance: Instance, side: Side) -> dict[str, object]:
     }
 
 
+def _transform(instance: Instance, side: Side) -> dict[str, object]:
+    formula, inputs = instance.operation.side_formula(side.tensor), instance.operation.side_inputs(side.tensor)
+    loaded = {
+        name: {"name": name, "dtype": kind.dtype, "access": access_of(instance, instance.geometry, name)}
+        for name, kind in inputs.items()
+        if kind.axes
+    }
+    return {
+        "code": emit(formula),
+        "type": "i64" if formula.integer_results[0] else "f32",
+        "along_k": side.k_major or instance.pipeline == "tma",
+        "scalars": [name for name in inputs if name not in loaded],
+        "fixed": [operand for name, operand in loaded.items() if "k" not in inputs[name].axes],
+        "moving": [operand for name, operand in loaded.items() if "k" in inputs[name].axes],
+    }
+
+
 def _epilogue(instance: Instance) -> dict[str, object]:
     operation, geometry = instance.operation, instance.geometry
-    formula, tensors = operation.formula, operation.outputs | operation.inputs
-    code = emit(formula)
-    results = zip(operation.outputs, code.results, formula.integer_results, strict=True)
+    formula = operation.formula
+    transforms = [operation.side_formula(side.tensor) for side in (geometry.left, geometry.right) if side.transformed]
     exact = "i32" if formula.text == "acc" else "i64"
+    reductions = [
+        {**pieces._asdict(), "reducer": reducer, "struct": f"Reducer{index}"}
+        for pieces, (index, reducer) in zip(pieces_of(instance, geometry), reducers(formula).items(), strict=True)
+    ]
+    extras = {"early": geometry.loads_early, "workspace": operation.reduces, "boxes": instance.store == "tma"}
+    extras["ring"] = bool(geometry.staged)
     return {
-        "functions": formula.functions,
-        "statements": code.statements,
-        "results": {name: {"value": value, "type": exact if integer else "f32"} for name, value, integer in results},
-        "views": [
-            {
-                "name": name,
-                "dtype": tensor.dtype,
-                "wide": is_wide(instance, geometry, tensor),
-                "is_output": name in operation.outputs,
-                **_addressing(instance, name, geometry.row_axis, geometry.col_axis),
-            }
-            for name, tensor in tensors.items()
-            if tensor.axes
-        ],
-        "scalars": [
-            {"name": name, "wide": "i32" if tensor.dtype.is_integer else "f32"}
-            for name, tensor in tensors.items()
-            if not tensor.axes
-        ],
+        "functions": formula.functions.union(*(each.functions for each in transforms)),
+        "code": emit(formula),
+        "products": product_names(operation.products),
+        "result_types": {
+            name: exact if integer else "f32"
+            for name, integer in zip(operation.outputs, formula.integer_results, strict=True)
+        },
+        "loaded": {name: operand for name, operand in operation.inputs.items() if operand.axes},
+        "full_outputs": full_outputs_of(operation),
+        "reductions": reductions,
+        "norm": formula.norm,
+        "norm_input": emit_norm_input(formula) if formula.norm else None,
+        "has_lines": has_lines(instance, geometry),
+        "whole_runs": has_whole_runs(instance, geometry),
+        "store_arguments": ["sums", "wave", "Output{tile}", *(name for name, passed in extras.items() if passed)],
     }
 
 
 def _hopper(instance: Instance) -> dict[str, object]:
     geometry = instance.geometry
-    element = geometry.instruction.a
+    element, inputs, box = geometry.instruction.a, instance.operation.inputs, geometry.rows * geometry.strip[1]
     # After the operands come their signs, for floats, and for 16-bit ones in shared memory whether to transpose them.
     immediates = [] if element.is_integer else [1, 1]
     if element.size == 2:
@@ -188,5 +218,6 @@ def _hopper(instance: Instance) -> dict[str, object]:
         "consumer": "promoting" if element.is_fp8 else "converting" if geometry.converts else "streaming",
         "wgmma_sums": geometry.cols // 2,
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
+        "staged_offsets": list(accumulate((box * inputs[name].dtype.size for name in geometry.staged), initial=0)),
         "box_offsets": box_offsets(instance.operation, geometry.strip[1]),
     }

@@ -60,7 +60,7 @@ def _estimate(record: Record, request: Request, splits: int) -> Estimate:
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = record.tile, record.cluster
     schedule, pipeline, clock = SCHEDULES[record.schedule], PIPELINES[record.pipeline], target.clock_ghz * 1e9
     tiles, steps = _extent(record, request)
-    splits = min(splits, steps)
+    splits, b_bytes = min(splits, steps), operation.b.size * operation.products
 
     # The pieces of work and the K steps that fall to the busiest unit, and the tiles of partial sums.
     if schedule.division == "stream_k":
@@ -77,10 +77,8 @@ def _estimate(record: Record, request: Request, splits: int) -> Estimate:
 
     # One K step, in clocks. Blocks that share a unit hide each other's waits.
     together = min(record.resident, pieces)
-    multiply = tile_m * tile_n * tile_k / record.rate
-    load = (
-        tile_k * (tile_m * operation.a.size / cluster_n + tile_n * operation.b.size / cluster_m) / _L2_BYTES_PER_CLOCK
-    )
+    multiply = tile_m * tile_n * tile_k * operation.products / record.rate
+    load = tile_k * (tile_m * operation.a.size / cluster_n + tile_n * b_bytes / cluster_m) / _L2_BYTES_PER_CLOCK
     if record.aligned == "none":
         load *= _UNALIGNED_SLOWDOWN
     exposed = max(1 - pipeline.overlap, 0.1 * together) / together
@@ -99,7 +97,7 @@ def _estimate(record: Record, request: Request, splits: int) -> Estimate:
         (1 if operation.grouping == "packed" else group["batch"])
         * group["m"]
         * (group["k"] * operation.a.size + group["n"] * written)
-        + (group["batch"] if group["b_g"] else 1) * group["k"] * group["n"] * operation.b.size
+        + (group["batch"] if group["b_g"] else 1) * group["k"] * group["n"] * b_bytes
         for group in request.groups
     )
     memory = traffic / (target.memory_gb_per_s * 1e9)
@@ -108,6 +106,8 @@ def _estimate(record: Record, request: Request, splits: int) -> Estimate:
         filled = min(tile_m, max(group["m"] for group in request.groups))
         partial_bytes = partials * filled * tile_n * 4
         reduction = _REDUCE_SECONDS + partial_bytes / (units * _L2_BYTES_PER_CLOCK * clock)
+    elif operation.formula.norm and len(record.launch.steps) > 1:
+        reduction = _REDUCE_SECONDS + tiles * tile_m * tile_n * 8 / (target.memory_gb_per_s * 1e9)
 
     # Neither bound is ever quite hidden by the other, which also breaks ties between instances at the same floor.
     busy = main_loop + stores

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.family import Spec, explain
+from gemmery.codegen.spec.fit_hopper import converted_side
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.instructions import instructions_for, kinds_for
 from gemmery.codegen.spec.operation import Operation
@@ -64,7 +65,7 @@ def default_instances(target: Target, operation: Operation, **given: object) -> 
 
 
 def _add(found: Expansion, target: Target, operation: Operation, given: Point) -> None:
-    kinds = [given["instruction"]] if "instruction" in given else kinds_for(target, operation.a, operation.b)
+    kinds = [given["instruction"]] if "instruction" in given else kinds_for(target, *operation.factors)
     # A spec that picks its kernels gets no more than the one instance that takes everything.
     picky = given.keys() - {"schedule"}
     reasons: list[str] = []
@@ -115,13 +116,15 @@ def _unique(points: Iterable[Point]) -> Iterable[Point]:
 
 
 def _space(target: Target, operation: Operation, kind: str) -> Iterator[Point]:
-    rows = instructions_for(kind, target, operation.a, operation.b)
+    rows = instructions_for(kind, target, *operation.factors)
     if not rows:
         return
     element = rows[0].a
     types = {"fp8" if element.is_fp8 else "16-bit" if element.size == 2 else str(element)}
-    if kind == "wgmma" and operation.a.size != operation.b.size:
-        types = {"8-bit a" if operation.a.size == 1 else "8-bit b"}
+    if kind == "wgmma" and (side := converted_side(operation)):
+        types = {f"converted {side}"}
+    elif kind == "wgmma" and operation.formula.norm:
+        types = {f"{name} norm" for name in types}
     for space in _spaces():
         applies = kind in space["instructions"] and target.generation in space.get("generations", target.generation)
         if applies and types & set(space.get("types", types)):
@@ -130,7 +133,26 @@ def _space(target: Target, operation: Operation, kind: str) -> Iterator[Point]:
             }
             for m, n, k_bytes in shared.pop("tiles"):
                 point = {**_USUAL, **shared, "instruction": kind, "tile": (m, n, k_bytes // element.size)}
-                yield {axis: tuple(value) if isinstance(value, list) else value for axis, value in point.items()}
+                point = {axis: tuple(value) if isinstance(value, list) else value for axis, value in point.items()}
+                if point["schedule"] == "tiles" or not operation.schedule_limit:
+                    yield _adapted(point, operation)
+
+
+def _adapted(point: dict[str, Any], operation: Operation) -> Point:
+    """The spaces are written for a plain GEMM. This is the nearest point that suits what else the operation does."""
+    m, n, k = point["tile"]
+    hopper = point["instruction"] == "wgmma"
+    if operation.products == 2:
+        n //= 2 if n >= 128 else 1
+    if operation.scale_block:
+        k = min(k, operation.scale_block[2])
+        if point["pipeline"] == "interleaved":
+            point["pipeline"] = "prefetch"
+    if operation.reduces:
+        point["store"] = "shuffle"
+    elif operation.formula.norm and hopper and converted_side(operation):
+        point["store"] = "direct"
+    return point | {"tile": (m, n, k)}
 
 
 @functools.cache

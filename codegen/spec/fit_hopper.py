@@ -1,27 +1,29 @@
 """Fitting a tile to `wgmma` and the `tma` pipeline."""
 
-from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.choices import Choices
-from gemmery.codegen.spec.expressions import round_up
+from gemmery.codegen.spec.fit_hopper_store import fit_store
 from gemmery.codegen.spec.geometry import Geometry, Side, UnworkableError, sides_of
 from gemmery.codegen.spec.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.operation import Operation
 
 _MOST_STAGES = 16
-BARRIER_BYTES = 8 * (2 * _MOST_STAGES + 2)
+RING_BARRIERS = 2 * _MOST_STAGES + 2
+BARRIER_BYTES = 8 * (RING_BARRIERS + 2 * 16)  # the ring's, and two for each warp that exchanges a norm's statistics
 COUNTED_GROUPS = 512
 # By the number of consumers: the registers that the producer keeps and that each consumer gets.
-_REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160)}
+# With one or four, the producer is a single warp and all have the same.
+_REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
+_UNSPLIT_REGISTERS = {1: 255, 4: 96}
 
 
 def fit_hopper(choices: Choices) -> Geometry:
-    target, depth = choices.target, choices.tile[2]
+    operation, target, depth = choices.operation, choices.target, choices.tile[2]
     if choices.pipeline != "tma":
         raise UnworkableError("pipeline", f"wgmma is fed only by tma; for {choices.pipeline} use the mma instruction")
     if choices.aligned == "none":
         raise UnworkableError("aligned", "tma loads only aligned inputs; use 'inputs', or the mma instruction")
     left, right = _orient(choices)
-    instruction = instructions_for("wgmma", target, left.stored, right.stored)[0]
+    instruction = instructions_for("wgmma", target, left.factor, right.factor)[0]
     if choices.instruction_shape not in (None, instruction.shape):
         raise UnworkableError("instruction_shape", "wgmma is as wide as the tile; leave this out")
     _check_operands(choices, instruction, left, right)
@@ -29,25 +31,35 @@ def fit_hopper(choices: Choices) -> Geometry:
     groups = _warpgroups(choices, left)
     consumers = 2 if choices.pingpong else groups
     split = _REGISTER_SPLITS[consumers]
-    registers = left.extent // groups * right.extent // 128 + 28
+    registers = left.extent // groups * right.extent // 128 * operation.products + 28
     if instruction.a.is_fp8:
-        registers += right.extent // 2
-    elif left.stored != instruction.a:
+        varies = operation.scale_block and operation.scale_block[right.axis == "n"] % right.extent
+        registers += right.extent // 2 + (right.extent // 4 if varies else 0)
+    elif left.stored != instruction.a or left.transformed:
         registers += depth // 4 + 8
-    if registers > (available := split[1] if split else 255):
+    if registers > (available := split[1] if split else _UNSPLIT_REGISTERS[consumers]):
         raise UnworkableError(
             "tile", f"a lane needs about {registers} registers and has {available}; use a smaller tile"
         )
 
-    strip, store_run, warp_bytes = _store(choices, right)
-    buffer_bytes = sum(side.extent * depth * side.stored.size for side in (left, right))
-    fixed = 4 * consumers * warp_bytes + 4 * COUNTED_GROUPS * counts_groups(choices) + BARRIER_BYTES
+    matrix_bytes = left.extent * depth * left.stored.size, right.extent * depth * right.stored.size
+    buffer_bytes = matrix_bytes[0] * left.copies + matrix_bytes[1] * right.copies
+    store = fit_store(choices, left, right, buffer_bytes)
+    fixed = 4 * consumers * store.warp_bytes + store.exchange_bytes + 4 * COUNTED_GROUPS * counts_groups(choices)
+    fixed += BARRIER_BYTES
     most = min((target.lds_per_block - fixed) // buffer_bytes, _MOST_STAGES)
     stages = choices.stages or most
     if most < 2:
         raise UnworkableError("tile", f"two stages need {2 * buffer_bytes + fixed} bytes of LDS; use a smaller tile")
     if not 2 <= stages <= most:
         raise UnworkableError("stages", f"{stages} cannot work with this tile; use 2 to {most}")
+
+    # In ping-pong, one consumer waits on the ring beyond the other's operands, so those must not fill it.
+    staged = store.staged
+    if staged and choices.pingpong and right.extent // store.strip[1] // store.staged_boxes >= stages:
+        raise UnworkableError(
+            "pingpong", "the epilogue's operands would fill every stage; use a smaller tile, or false"
+        )
 
     # A wgmma reads 64 + COLS rows of 32 bytes at 128 bytes a clock, and multiplies for COLS / 2 clocks.
     rate = min(instruction.rate, instruction.rate * 2 * right.extent // (64 + right.extent))
@@ -61,9 +73,9 @@ def fit_hopper(choices: Choices) -> Geometry:
         threads=128 * consumers + (128 if split else 32),
         stages=stages,
         buffer_bytes=buffer_bytes,
-        right_offset=left.extent * depth * left.stored.size,
-        strip=strip,
-        store_run=store_run,
+        matrix_bytes=matrix_bytes,
+        strip=store.strip,
+        store_run=store.run,
         store_offset=stages * buffer_bytes,
         lds_bytes=stages * buffer_bytes + fixed,
         resident=1,
@@ -71,34 +83,59 @@ def fit_hopper(choices: Choices) -> Geometry:
         rate=rate,
         cluster_size=choices.cluster[0] * choices.cluster[1],
         consumers=consumers,
+        staged=staged,
+        staged_boxes=store.staged_boxes,
+        holds_rows=bool(store.exchange_bytes),
         register_split=split,
     )
 
 
 def counts_groups(choices: Choices) -> bool:
     """Whether each block keeps a table of where the packed groups' tiles start. A second kernel would not have it."""
-    return choices.pipeline == "tma" and choices.operation.grouping == "packed" and choices.schedule == "tiles"
+    operation = choices.operation
+    alone = choices.schedule == "tiles" and not operation.reduces and not operation.formula.norm
+    return choices.pipeline == "tma" and operation.grouping == "packed" and alone
+
+
+def converted_side(operation: Operation) -> str | None:
+    """The matrix that must pass through registers, if one must."""
+    if operation.a_op or operation.b_op:
+        return "b" if operation.b_op else "a"
+    return None if operation.a.size == operation.b.size else "b" if operation.b.size < operation.a.size else "a"
 
 
 def _orient(choices: Choices) -> tuple[Side, Side]:
     """wgmma takes 64 rows by 8 to 256 columns, and only its left operand can be converted in registers."""
     operation = choices.operation
     column_major = operation.layout[2] == "c"
-    mixed = operation.a.size != operation.b.size
-    for transposed in (operation.b.size < operation.a.size,) if mixed else (column_major, not column_major):
+    mixed = converted_side(operation)
+    if operation.formula.norm and mixed == "b":
+        raise UnworkableError(
+            "instruction", "wgmma converts B only as its rows, and a norm needs those along M; use mma"
+        )
+    options = (mixed == "b",) if mixed else (False,) if operation.formula.norm else (column_major, not column_major)
+    for transposed in options:
         left, right = sides_of(operation, choices.tile, transposed)
         if left.extent % 64 == 0 and left.extent <= 256 and right.extent % 8 == 0 and right.extent <= 256:
             return left, right
-    which = "the 8-bit operand's side" if mixed else "one of M and N"
+    which = "N" if mixed == "b" else "M" if len(options) == 1 else "one of M and N"
     raise UnworkableError("tile", f"for wgmma make {which} 64, 128, 192 or 256, and the other a multiple of 8 to 256")
 
 
 def _check_operands(choices: Choices, instruction: Instruction, left: Side, right: Side) -> None:
     depth = choices.tile[2]
-    if right.stored != instruction.b:
-        raise UnworkableError("instruction", f"wgmma cannot convert both {left.stored} and {right.stored}; use mma")
-    if choices.cluster[0] * choices.cluster[1] > 4:
-        raise UnworkableError("cluster", f"{list(choices.cluster)} is more than four blocks; use [2, 1] or [1, 2]")
+    operation = choices.operation
+    if right.stored != instruction.b or right.transformed:
+        raise UnworkableError("instruction", "wgmma can convert or transform only one of A and B; use mma")
+    moving = any("k" in kind.axes for kind in operation.side_inputs(left.tensor).values())
+    if left.transformed and (moving or instruction.a.size != 2):
+        raise UnworkableError(
+            "instruction", "wgmma takes a formula to 16 bits with no operand that varies along K; use mma"
+        )
+    if operation.scale_block and (not instruction.a.is_fp8 or operation.scale_block[2] % depth):
+        raise UnworkableError("instruction", "wgmma scales only fp8, in blocks that the tile's K divides; use mma")
+    if choices.cluster[0] * choices.cluster[1] not in (1, 2, 4, 8):
+        raise UnworkableError("cluster", f"{list(choices.cluster)} is not 1, 2, 4 or 8 blocks; use [2, 1] or [1, 2]")
     for side in (left, right):
         line, name = 128 // side.stored.size, side.tensor.upper()
         if instruction.a.size == 1 and not side.k_major:
@@ -115,41 +152,8 @@ def _check_operands(choices: Choices, instruction: Instruction, left: Side, righ
 def _warpgroups(choices: Choices, left: Side) -> int:
     """How many share one tile."""
     slabs = left.extent // 64
-    allowed = [1] if choices.pingpong else [count for count in (2, 3, 1) if slabs % count == 0]
+    allowed = [1] if choices.pingpong else [count for count in (2, 3, 4, 1) if slabs % count == 0]
     grids = [(4 * count, 1) if left.tensor == "a" else (1, 4 * count) for count in allowed]
     if choices.waves and choices.waves not in grids:
         raise UnworkableError("waves", f"this tile takes {' or '.join(str(list(grid)) for grid in grids)}; use that")
     return max(choices.waves) // 4 if choices.waves else allowed[0]
-
-
-def _store(choices: Choices, right: Side) -> tuple[tuple[int, int], int, int]:
-    """The strip that a warp stores at a time, a lane's run, and the LDS that a warp needs."""
-    operation = choices.operation
-    widths = [width for width in (64, 32, 16, 8) if right.extent % width == 0]
-    if choices.store == "direct":
-        return (0, 0), 2, 0
-    if choices.store == "shuffle":
-        # Unaligned runs would go out an element at a time, so neighbouring lanes take neighbouring elements instead.
-        run = min(16 // operation.outs[0].size, widths[0]) if choices.aligned == "all" else 1
-        return (16, widths[0]), run, 16 * widths[0] * 4
-    if choices.aligned != "all":
-        raise UnworkableError("store", "tma stores only aligned outputs; use shuffle")
-    if not SCHEDULES[choices.schedule].has_whole_tiles:
-        raise UnworkableError("store", f"{choices.schedule} stores partial sums from registers; use direct")
-    if operation.grouping == "packed" and operation.layout[2] == "c":
-        raise UnworkableError("store", "packed groups start anywhere in a column-major output; use direct")
-    if widths[0] < 16:
-        raise UnworkableError(
-            "store", f"tma stores 16 columns at a time; use direct, or a {right.axis.upper()} that 16 divides"
-        )
-    total = sum(out.size for out in operation.outs)
-    width = next((width for width in widths if 16 < width <= 128 // total), 16)
-    return (16, width), 2, 2 * box_offsets(operation, width)[-1]
-
-
-def box_offsets(operation: Operation, width: int) -> list[int]:
-    """Where each output's box starts in a warp's set, and the size of the set."""
-    offsets = [0]
-    for out in operation.outs:
-        offsets.append(offsets[-1] + round_up(16 * width * out.size, 1024))
-    return offsets

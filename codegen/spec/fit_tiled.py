@@ -3,8 +3,9 @@
 from gemmery.codegen.spec.axes import PIPELINES
 from gemmery.codegen.spec.choices import Choices
 from gemmery.codegen.spec.expressions import ceil_div
-from gemmery.codegen.spec.geometry import Geometry, Side, UnworkableError, atom_of, sides_of
+from gemmery.codegen.spec.geometry import Geometry, Side, UnworkableError, atom_of, sides_of, strip_planes, widest_run
 from gemmery.codegen.spec.instructions import Instruction, instructions_for
+from gemmery.codegen.spec.operation import Operation
 
 STACK_PADDING = 4  # rows, where LDS holds one k after another: it moves each k to other banks
 _SCALAR_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
@@ -13,7 +14,9 @@ _SCALAR_REGISTERS = 24  # addresses, counters and the epilogue's temporaries
 def fit_tiled(choices: Choices) -> Geometry:
     """The first instruction shape and wave grid that work. If none does, the likeliest one's fault is raised."""
     # A kernel stores along its columns, so for a column-major output it computes the transpose.
-    left, right = sides_of(choices.operation, choices.tile, choices.operation.layout[2] == "c")
+    # A norm's second kernel walks along the columns too, which must then be N.
+    operation = choices.operation
+    left, right = sides_of(operation, choices.tile, operation.layout[2] == "c" and not operation.formula.norm)
     _check_pipeline(choices, left, right)
     faults = []
     for down, across in _wave_grids(choices, left, right):
@@ -35,20 +38,28 @@ def _check_pipeline(choices: Choices, left: Side, right: Side) -> None:
         raise UnworkableError("pipeline", f"{choices.pipeline} takes no cluster, stages or pingpong; leave them out")
     if choices.pipeline == "skip_b_lds" and operation.layout[1] != "c":
         raise UnworkableError("pipeline", "skip_b_lds needs B to run along K (layout ?c?); use double")
+    if choices.pipeline == "skip_b_lds" and (operation.b_op or operation.products > 1):
+        raise UnworkableError("pipeline", "skip_b_lds takes one B as it is stored; use double")
+    if block := operation.scale_block:
+        if choices.pipeline in ("interleaved", "skip_b_lds"):
+            raise UnworkableError("pipeline", f"{choices.pipeline} has no point at which to apply scales; use double")
+        if block[2] % choices.tile[2]:
+            raise UnworkableError("tile", f"K must divide the scales' block; use {block[2]} or less")
     if choices.pipeline == "direct_lds":
         if not target.direct_load_bytes:
             raise UnworkableError("pipeline", f"{target.name} cannot load straight to LDS; use double")
         if choices.aligned == "none":
             raise UnworkableError("aligned", "direct_lds cannot mask elements; use 'inputs', or the prefetch pipeline")
         instruction = _instructions(choices, left, right)[0]
-        if not any(side.k_major and side.stored.size == instruction.a.size for side in (left, right)):
+        as_stored = (side for side in (left, right) if side.stored.size == instruction.a.size and not side.transformed)
+        if not any(side.k_major for side in as_stored):
             raise UnworkableError("pipeline", "direct_lds can neither transpose nor convert A and B; use double")
 
 
 def _instructions(choices: Choices, left: Side, right: Side) -> list[Instruction]:
-    rows = instructions_for(choices.instruction, choices.target, left.stored, right.stored)
+    rows = instructions_for(choices.instruction, choices.target, left.factor, right.factor)
     if rows[0].lanes.runs_down:
-        rows = instructions_for(choices.instruction, choices.target, right.stored, left.stored)
+        rows = instructions_for(choices.instruction, choices.target, right.factor, left.factor)
     shape = choices.instruction_shape
     matching = [row for row in rows if shape is None or f"{row.shape}x".startswith(f"{shape}x")]
     if not matching:
@@ -64,7 +75,7 @@ def _wave_grids(choices: Choices, left: Side, right: Side) -> list[tuple[int, in
         return [choices.waves[::-1] if left.tensor == "b" else choices.waves]
     # One wave for each SIMD, or more while a lane would hold too many sums. The squarest share reads LDS least.
     most = 128 if choices.target.max_registers > 256 else 64
-    crowded = left.extent * right.extent > 4 * choices.target.wave * most
+    crowded = left.extent * right.extent * _sum_sets(choices) > 4 * choices.target.wave * most
     return [
         grid
         for count in ((8, 4, 16, 2, 1) if crowded else (4, 2, 1, 8))
@@ -73,6 +84,11 @@ def _wave_grids(choices: Choices, left: Side, right: Side) -> list[tuple[int, in
             key=lambda grid: left.extent / grid[0] + right.extent / grid[1],
         )
     ]
+
+
+def _sum_sets(choices: Choices) -> int:
+    """Block scales need a second set of sums, as a second product does."""
+    return choices.operation.products + bool(choices.operation.scale_block)
 
 
 def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, down: int, across: int) -> Geometry:
@@ -105,17 +121,19 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
     row_bytes = depth * instruction.a.size
     in_lds = [0 if pipeline == "skip_b_lds" and side.tensor == "b" else side.extent for side in (left, right)]
     in_lds = [extent + STACK_PADDING * stacked for extent in in_lds]
-    stages, buffer_bytes = PIPELINES[pipeline].buffers, sum(in_lds) * row_bytes
+    stages, buffer_bytes = PIPELINES[pipeline].buffers, (in_lds[0] * left.copies + in_lds[1] * right.copies) * row_bytes
     if pipeline == "direct_lds" and any(
         extent * row_bytes % (target.wave * target.direct_load_bytes) for extent in in_lds
     ):
         raise UnworkableError("tile", "direct_lds moves whole waves' loads; use a larger tile")
     wave_rows, wave_cols = left.extent // down, right.extent // across
     strip, store_run = (0, 0), instruction.lanes.run
+    operation = choices.operation
+    planes = waves * strip_planes(operation)
     if choices.store == "shuffle":
-        strip = _strip(wave_rows, wave_cols, (atom_rows, atom_cols), max(stages * buffer_bytes, 16384) // waves)
-        store_run = min(16 // choices.operation.outs[0].size, strip[1])
-    lds_bytes = max(stages * buffer_bytes, waves * strip[0] * strip[1] * 4)
+        strip = _strip(wave_rows, wave_cols, (atom_rows, atom_cols), max(stages * buffer_bytes, 16384) // planes)
+        store_run = min(widest_run(operation), strip[1])
+    lds_bytes = max(stages * buffer_bytes, planes * strip[0] * strip[1] * 4)
     if lds_bytes > target.lds_per_block:
         raise UnworkableError(
             "tile",
@@ -123,13 +141,13 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
             "use a smaller tile, or a smaller K",
         )
 
-    row_reads = wave_rows // atom_rows * instruction.lanes.a_rows + wave_cols // atom_cols
+    row_reads = wave_rows // atom_rows * instruction.lanes.a_rows * left.copies + wave_cols // atom_cols * right.copies
     slices, slice_registers = depth // instruction.slice_k, row_reads * instruction.read_bytes // 4
     # Vector instructions can go through one operand's fragments a few at a time.
     live = slice_registers
     if instruction.kind == "dot" and not stacked:
         live = min(live, (min(wave_rows // atom_rows, wave_cols // atom_cols) + 4) * 4)
-    staged = sum(ceil_div(side.extent * depth * side.stored.size, 16 * loaders) * 5 for side in (left, right))
+    staged = sum(_staging_registers(operation, side, depth, loaders) for side in (left, right))
     working = {
         "interleaved": staged + slices * slice_registers,
         "single": max(staged, live),
@@ -137,7 +155,8 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
         "direct_lds": staged // 2 + live,
         "skip_b_lds": staged // 2 + (slices + 2) * slice_registers // 2,
     }.get(pipeline, staged + live)
-    registers = wave_rows * wave_cols // target.wave + working + _SCALAR_REGISTERS
+    lane_sums = wave_rows * wave_cols // target.wave
+    registers = lane_sums * _sum_sets(choices) + working + _SCALAR_REGISTERS
     block_waves = threads // target.wave
     available = min(target.max_registers, target.register_file // ceil_div(block_waves, target.simds))
     if registers > available:
@@ -145,6 +164,10 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
             "tile",
             f"a lane needs about {registers} registers and has {available}; use a smaller tile or K, or more waves",
         )
+
+    early = _early_registers(choices, left, right, lane_sums)
+    loads_early = 0 < early <= min(available, 256) * 3 // 4 - registers
+    registers += early * loads_early
 
     # The compiler uses more than the least that it could, so room is left before occupancy is promised.
     resident = max(
@@ -157,7 +180,10 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
     lds_traffic = waves * target.wave * slices * slice_registers * 4 + buffer_bytes
     if instruction.kind == "dot":
         lds_traffic //= 2  # lanes that read the same row are served together
-    rate = min(instruction.rate, left.extent * right.extent * depth * target.lds_bytes_per_clock // lds_traffic)
+    rate = min(
+        instruction.rate,
+        left.extent * right.extent * depth * operation.products * target.lds_bytes_per_clock // lds_traffic,
+    )
     return Geometry(
         instruction=instruction,
         left=left,
@@ -168,7 +194,7 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
         threads=threads,
         stages=stages,
         buffer_bytes=buffer_bytes,
-        right_offset=in_lds[0] * row_bytes,
+        matrix_bytes=(in_lds[0] * row_bytes, in_lds[1] * row_bytes),
         strip=strip,
         store_run=store_run,
         store_offset=0,
@@ -178,8 +204,30 @@ def _fit(choices: Choices, instruction: Instruction, left: Side, right: Side, do
         occupancy=1 if target.register_file >= 4 * target.max_registers else min(occupancy, 2),
         rate=max(rate * min(resident * waves, target.simds) // target.simds, 1),
         loaders=loaders,
+        loads_early=loads_early,
         slices_ahead=min(max(64 // slice_registers, 1), slices),
     )
+
+
+def _staging_registers(operation: Operation, side: Side, depth: int, loaders: int) -> int:
+    """A load takes four registers and its offset a fifth. Its formula's operands come with it."""
+    loads = ceil_div(side.extent * depth * side.stored.size, 16 * loaders) * side.copies
+    inner = "k" if side.k_major else side.axis
+    operands = operation.side_inputs(side.tensor).values()
+    return loads * (5 + sum(4 * kind.dtype.size // side.stored.size if inner in kind.axes else 1 for kind in operands))
+
+
+def _early_registers(choices: Choices, left: Side, right: Side, lane_sums: int) -> int:
+    """What the epilogue's matrix operands would take if they were loaded before the main loop; 0 if they cannot be."""
+    operation = choices.operation
+    usual = (choices.store, choices.schedule, choices.aligned) == ("shuffle", "tiles", "all")
+    ragged = operation.grouping == "packed" and right.axis == "m"
+    if not usual or ragged or operation.formula.norm or choices.pipeline == "wavelet":
+        return 0
+    matrices = [kind for kind in operation.operands if len(kind.axes) == 2]
+    if any(kind.axes != left.axis + right.axis for kind in matrices):
+        return 0
+    return lane_sums * sum(kind.dtype.size for kind in matrices) // 4
 
 
 def _strip(wave_rows: int, wave_cols: int, atom: tuple[int, int], budget: int) -> tuple[int, int]:

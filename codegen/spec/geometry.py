@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.instructions import Instruction
-from gemmery.codegen.spec.operation import Operation
+from gemmery.codegen.spec.operation import Operand, Operation
 
 
 class UnworkableError(ValueError):
@@ -24,11 +24,15 @@ class Side(NamedTuple):
     stored: DType
     k_major: bool
     extent: int
+    factor: DType  # what it is after its formula, if it has one
+    transformed: bool
+    copies: int  # matrices: two for a pair of weights
 
 
 def sides_of(operation: Operation, tile: tuple[int, int, int], transposed: bool) -> tuple[Side, Side]:
-    a = ("a", "m", operation.a, operation.layout[0] == "r", tile[0])
-    b = ("b", "n", operation.b, operation.layout[1] == "c", tile[1])
+    layout, factors = operation.layout, operation.factors
+    a = ("a", "m", operation.a, layout[0] == "r", tile[0], factors[0], bool(operation.a_op), 1)
+    b = ("b", "n", operation.b, layout[1] == "c", tile[1], factors[1], bool(operation.b_op), operation.products)
     return (Side("left", *b), Side("right", *a)) if transposed else (Side("left", *a), Side("right", *b))
 
 
@@ -45,7 +49,7 @@ class Geometry:
     threads: int
     stages: int  # K tiles in LDS
     buffer_bytes: int  # of one of them
-    right_offset: int  # of the right operand within one
+    matrix_bytes: tuple[int, int]  # of one left and one right matrix within it
     strip: tuple[int, int]  # what a wave stores at a time through LDS; (0, 0) for a direct store
     store_run: int  # neighbouring columns that a lane finishes together
     store_offset: int  # in LDS
@@ -57,6 +61,10 @@ class Geometry:
     slices_ahead: int = 1  # whose fragments the registers can hold
     cluster_size: int = 1
     consumers: int = 0  # warpgroups that multiply, for wgmma
+    loads_early: bool = False  # whether the epilogue's operands wait in registers through the main loop
+    staged: tuple[str, ...] = ()  # the epilogue's operands that TMA brings through the stages
+    staged_boxes: int = 0  # of each in one stage
+    holds_rows: bool = False  # whether a cluster holds whole rows, and so can apply a norm itself
     register_split: tuple[int, int] | None = None  # the producer's and a consumer's registers
 
     @property
@@ -108,8 +116,8 @@ class Geometry:
 
     @property
     def converts(self) -> bool:
-        """Whether the left operand is stored narrower than it is multiplied."""
-        return self.left.stored.size < self.instruction.a.size
+        """Whether the left operand is not multiplied as it is stored."""
+        return self.left.transformed or self.left.stored.size < self.instruction.a.size
 
     @property
     def row_bytes(self) -> int:
@@ -127,6 +135,24 @@ class Geometry:
 
     def _is_a(self, side: Side) -> bool:
         return (side.name == "left") != self.exchanged
+
+
+def strip_planes(operation: Operation) -> int:
+    """A strip holds each product's sums, and then in their place what each reduction takes."""
+    return max(operation.products, len(reductions_of(operation)))
+
+
+def reductions_of(operation: Operation) -> dict[str, Operand]:
+    return {name: out for name, out in operation.outputs.items() if len(out.axes) == 1}
+
+
+def full_outputs_of(operation: Operation) -> dict[str, Operand]:
+    return {name: out for name, out in operation.outputs.items() if len(out.axes) == 2}
+
+
+def widest_run(operation: Operation) -> int:
+    """The elements that make a 16-byte store."""
+    return 16 // next((out.dtype.size for out in full_outputs_of(operation).values()), 2)
 
 
 def atom_of(instruction: Instruction) -> tuple[int, int]:

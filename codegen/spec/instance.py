@@ -6,12 +6,13 @@ from typing import Self
 from pydantic import model_validator
 
 from gemmery.codegen.spec.choices import Choices
-from gemmery.codegen.spec.contract import launch_of, rules_of
+from gemmery.codegen.spec.contract import launch_of
 from gemmery.codegen.spec.fit_hopper import fit_hopper
 from gemmery.codegen.spec.fit_tiled import fit_tiled
 from gemmery.codegen.spec.geometry import Geometry, UnworkableError
 from gemmery.codegen.spec.instructions import kinds_for
 from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.rules import rules_of
 
 
 class Instance(Choices):
@@ -20,7 +21,7 @@ class Instance(Choices):
     @model_validator(mode="after")
     def _works(self) -> Self:
         operation, target = self.operation, self.target
-        kinds = kinds_for(target, operation.a, operation.b)
+        kinds = kinds_for(target, *operation.factors)
         if self.instruction not in kinds:
             raise UnworkableError(
                 "instruction",
@@ -28,6 +29,10 @@ class Instance(Choices):
             )
         if operation.grouping == "packed" and operation.layout[0] == "c" and self.aligned != "none":
             raise UnworkableError("aligned", "packed groups start anywhere in a column-major A; use 'none'")
+        if operation.schedule_limit and self.schedule != "tiles":
+            raise UnworkableError("schedule", f"{operation.schedule_limit}")
+        if operation.reduces and self.store != "shuffle":
+            raise UnworkableError("store", "reductions are taken as sums pass through LDS; use shuffle")
         _ = self.geometry
         return self
 

@@ -41,10 +41,14 @@ class _AmdClang(ABC):
         found = re.search(r"^.*clang version ((\d+)[\d.]*).*$", banner, re.MULTILINE)
         if found is None:
             raise GemmeryError("its --version names no clang")
-        self._clang_build, self._clang_version = found[0], found[1]
+        self._clang_build, self._clang_version, self._clang_major = found[0], found[1], int(found[2])
         # Version 6, the default of recent clangs, needs ROCm 6.3. Version 5 was unfinished before clang 16, and the
         # runtimes that come with those compilers expect 4.
-        self._code_object = f"-mcode-object-version={5 if int(found[2]) >= 16 else 4}"
+        self._code_object = f"-mcode-object-version={5 if self._clang_major >= 16 else 4}"
+
+    def halves_registers(self, target: Target) -> bool:
+        """Before version 16, clang gives an RDNA3 kernel 128 of its 256 registers, and large tiles spill."""
+        return self._clang_major < 16 and target.generation == "rdna3"
 
     def identity(self, target: Target) -> str:
         return f"{self.version}; {self._clang_build}; {' '.join(self._flags(target))}"

@@ -46,12 +46,17 @@ def find_toolchain(target: Target, forced: str | None = None) -> Toolchain:
         candidates = {name: candidates[name]}
         headline = f"the compiler {'asked for' if forced else 'in GEMMERY_COMPILER'} cannot build {target.name}"
 
-    refusals = []
+    refusals, last_resort = [], None
     for candidate in candidates.values():
         outcome = _try(candidate, target)
-        if not isinstance(outcome, str):
+        if isinstance(outcome, str):
+            refusals.append(f"{candidate.name}: {outcome}")
+        elif isinstance(outcome, Hipcc) and outcome.halves_registers(target):
+            last_resort = outcome
+        else:
             return outcome
-        refusals.append(f"{candidate.name}: {outcome}")
+    if last_resort:
+        return last_resort
     raise GemmeryError(f"{headline}. {'. '.join(refusals)}")
 
 

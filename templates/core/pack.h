@@ -14,6 +14,27 @@ template <class T, int N> struct Pack {
   // The place must still be zero.
   DEVICE void put(int i, T value) { words[i * SIZE / 4] |= u32(bit_cast<Raw>(value)) << (i * SIZE % 4 * 8); }
 
+  static DEVICE Pack filled(T value) {
+    Pack pack{};
+    UNROLL for (int i = 0; i < N; ++i) pack.put(i, value);
+    return pack;
+  }
+  // The first `count` elements, and zeros after them.
+  DEVICE Pack first(int count) const {
+    Pack pack;
+    UNROLL for (int w = 0; w < WORDS; ++w) {
+      const int bytes = count * SIZE - 4 * w;
+      pack.words[w] = bytes >= 4 ? words[w] : bytes <= 0 ? 0 : words[w] & ((1u << 8 * bytes) - 1);
+    }
+    return pack;
+  }
+  // COUNT elements from `from` on, in whole registers.
+  template <int COUNT> DEVICE Pack<T, COUNT> part(int from) const {
+    Pack<T, COUNT> pack;
+    UNROLL for (int w = 0; w < pack.WORDS; ++w) pack.words[w] = words[from * SIZE / 4 + w];
+    return pack;
+  }
+
   template <int ALIGN = NATURAL> static DEVICE Pack load(const void* from) {
     Pack pack;
     if constexpr (BYTES < 4) pack.words[0] = read<typename Bits<BYTES>::Type, ALIGN>(from);
@@ -60,13 +81,18 @@ template <class T, int N, class Wide> DEVICE Pack<T, N> narrow_all(const Wide (&
   return pack;
 }
 
+template <class T, int N> DEVICE f32 as_float(const Pack<T, N>& pack, int i) {
+  if constexpr (SAME<T, i8>) return widen_byte(pack.words[i / 4], i % 4);
+  else return widen(pack[i]);
+}
+
 // To the type that the instruction multiplies, which holds every value exactly.
 template <class To, class From, int N> DEVICE Pack<To, N> convert(const Pack<From, N>& from) {
   if constexpr (SAME<To, From>) {
     return from;
   } else {
     f32 values[N];
-    UNROLL for (int i = 0; i < N; ++i) values[i] = widen(from[i]);
+    UNROLL for (int i = 0; i < N; ++i) values[i] = as_float(from, i);
     return narrow_all<To>(values);
   }
 }

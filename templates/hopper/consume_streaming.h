@@ -1,13 +1,14 @@
 // One step's wgmmas are issued before the last step's are waited for, so the tensor cores never idle.
-DEVICE void consume(Sums& sums, Ring& ring, int steps, u32 first_row, const Wave&) {
+DEVICE void consume(Sums& sums, Ring& ring, const Tile&, int, int steps, u32 first_row, const Wave&) {
   Ring previous = ring;
   for (int step = 0; step < steps; ++step) {
     ring.full().wait(ring.phase);
     wgmma_begin();
     UNROLL for (u32 k = 0; k < TILE_K; k += PART_K)
-      UNROLL for (int i = 0; i < ROW_ATOMS; ++i)
-        wgmma(sums[i], Boxes<Left>::descriptor(ring.stage(), first_row + i * 64, k),
-              Boxes<Right>::descriptor(ring.stage(), 0, k), 1);
+      UNROLL for (int p = 0; p < PRODUCTS; ++p)
+        UNROLL for (int i = 0; i < ROW_ATOMS; ++i)
+          wgmma(sums[p][i], Boxes<Left>::descriptor(ring.stage(), p, first_row + i * 64, k),
+                Boxes<Right>::descriptor(ring.stage(), p, 0, k), 1);
     wgmma_commit();
     wgmma_wait<1>();
     if (step > 0) previous.release();
@@ -16,6 +17,6 @@ DEVICE void consume(Sums& sums, Ring& ring, int steps, u32 first_row, const Wave
   }
   ring.pass_turn();
   wgmma_wait<0>();
-  UNROLL for (int i = 0; i < ROW_ATOMS; ++i) hold(sums[i]);
+  hold(sums);
   if (steps > 0) previous.release();
 }

@@ -5,9 +5,9 @@ struct Source {
   const TensorMap* map;
   int row, matrix;
 };
-// Likewise for the outputs.
-struct Destination {
-  const TensorMap* maps[OUTPUTS];
+// Likewise the tile's corner in an output, or in an operand of the epilogue.
+struct Corner {
+  const TensorMap* map;
   int row, col, matrix;
 };
 
@@ -41,6 +41,15 @@ struct Barrier {
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
+  // A pair that also orders what one block stored to another's shared memory.
+  DEVICE void publish_at(u32 rank) const {
+    asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at]; }"
+                 ::"r"(address), "r"(rank) : "memory");
+  }
+  DEVICE void wait_for_cluster(u32 phase) const {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                 ::"r"(address), "r"(phase) : "memory");
+  }
   // At the same barrier in another block of the cluster.
   DEVICE void arrive_at(u32 rank) const {
     if constexpr (CLUSTER == 1) arrive();
@@ -54,7 +63,10 @@ DEVICE void load_box(u32 to, const TensorMap* map, int inner, int outer, int mat
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
                ::"r"(to), "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(landed.address) : "memory");
 }
-// The same, into every block of the cluster, for one read from L2.
+DEVICE void prefetch_box(const TensorMap* map, int inner, int outer, int matrix) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(inner), "r"(outer), "r"(matrix));
+}
+// One box into every block of the cluster, for one read from L2.
 DEVICE void multicast_box(u32 to, const TensorMap* map, int inner, int outer, int matrix, Barrier landed, u16 ranks) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                "[%0], [%1, {%2, %3, %4}], [%5], %6;"

@@ -1,15 +1,16 @@
 // Loads go from global memory straight to LDS. The hardware lays a wave's bytes side by side, so the swizzle is applied
-// to the address that each lane reads. An operand that must be transposed or converted still passes through registers,
+// to the address that each lane reads. An operand that must be transposed or changed still passes through registers,
 // and so does the first K tile, which may need zeros.
 template <class Side> struct DirectLoader : Loader<Side> {
-  static constexpr bool DIRECT = Side::K_MAJOR && SAME<typename Side::Stored, typename Side::Element>;
+  static constexpr bool DIRECT = Side::K_MAJOR && !Side::TRANSFORMED && SAME<typename Side::Stored, typename Side::Element>;
   static constexpr u32 BYTES = Side::EXTENT * ROW_BYTES, ROUND = LOADERS * DIRECT_BYTES, ROUNDS = ceil_div(BYTES, ROUND);
   u32 sources[ROUNDS];
 
-  DEVICE DirectLoader(Cursor<typename Side::Stored> start, u32 thread) : Loader<Side>(start, thread) {
+  DEVICE DirectLoader(const Tile& tile, Panel<typename Side::Stored> panel, int last_step, u32 thread)
+      : Loader<Side>(tile, panel, last_step, thread) {
     UNROLL for (u32 round = 0; round < ROUNDS; ++round) {
       const u32 place = round * ROUND + thread * DIRECT_BYTES, row = place / ROW_BYTES;
-      sources[round] = start.template offset<1>(row, 0) + (place % ROW_BYTES ^ Side::twist(row) * 16);
+      sources[round] = this->cursor.template offset<1>(row, 0) + (place % ROW_BYTES ^ Side::twist(row) * 16);
     }
   }
 
@@ -24,28 +25,24 @@ template <class Side> struct DirectLoader : Loader<Side> {
       this->template fetch<false>();
     }
   }
-  DEVICE void finish(char* buffer) const {
+  DEVICE void finish(char* buffer) {
     if constexpr (!DIRECT) this->stash(buffer);
   }
 };
-using DirectLoaders = Both<DirectLoader<Left>, DirectLoader<Right>>;
 
-DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const Wave& wave) {
-  DirectLoaders loaders(tile, first + steps - 1, thread_id());
+DEVICE void accumulate(Total& sums, const Tile& tile, int first, int steps, const Wave& wave) {
+  All<DirectLoader> loaders(tile, first + steps - 1, thread_id());
   loaders.fetch_first();
   loaders.stash(lds);
   sync_block();
   u32 current = 0;
   while (--steps > 0) {
     const u32 next = BUFFER_BYTES - current;
-    loaders.advance();
-    loaders.left.start(lds + next, wave.id);
-    loaders.right.start(lds + next, wave.id);
+    loaders.start_next(lds + next, wave.id);
     keep_order();
     multiply_tile(sums, lds + current, wave);
     keep_order();
-    loaders.left.finish(lds + next);
-    loaders.right.finish(lds + next);
+    loaders.finish(lds + next);
     wait_for_loads_to_lds();
     sync_block();
     current = next;

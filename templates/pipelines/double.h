@@ -1,5 +1,5 @@
 // Two LDS buffers: the next K tile is written to one while this tile is read from the other, so a step has one barrier.
-DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const Wave& wave) {
+DEVICE void accumulate(Total& sums, const Tile& tile, int first, int steps, const Wave& wave) {
   Loaders loaders(tile, first + steps - 1, thread_id());
   loaders.fetch_first();
   loaders.stash(lds);

@@ -8,8 +8,8 @@
 //   closing multiplies   read the first slice of the next tile
 constexpr int MULTIPLIES = SLICES * Slice::MULTIPLIES;
 constexpr int SLICE_READS = Fragments<Left>::LDS_READS + Fragments<Right>::LDS_READS;
-constexpr int LOADS = Loader<Left>::GLOBAL_LOADS + Loader<Right>::GLOBAL_LOADS;
-constexpr int WRITES = Loader<Left>::LDS_WRITES + Loader<Right>::LDS_WRITES;
+constexpr int LOADS = Left::COPIES * Loader<Left>::GLOBAL_LOADS + Right::COPIES * Loader<Right>::GLOBAL_LOADS;
+constexpr int WRITES = Left::COPIES * Loader<Left>::LDS_WRITES + Right::COPIES * Loader<Right>::LDS_WRITES;
 constexpr int OPENING = ceil_div(MULTIPLIES, 4), CLOSING = lesser(Slice::MULTIPLIES, MULTIPLIES / 5);
 constexpr int MIDDLE = MULTIPLIES - OPENING - CLOSING;
 

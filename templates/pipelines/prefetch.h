@@ -1,5 +1,5 @@
 // The next K tile travels to registers while this one is multiplied from LDS.
-DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const Wave& wave) {
+DEVICE void accumulate(Total& sums, const Tile& tile, int first, int steps, const Wave& wave) {
   Loaders loaders(tile, first + steps - 1, thread_id());
   loaders.fetch_first();
   loaders.stash(lds);

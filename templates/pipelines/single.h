@@ -1,5 +1,5 @@
 // One K tile at a time: load it, publish it, multiply it. Only other blocks hide the wait for memory.
-DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const Wave& wave) {
+DEVICE void accumulate(Total& sums, const Tile& tile, int first, int steps, const Wave& wave) {
   Loaders loaders(tile, first + steps - 1, thread_id());
   loaders.fetch_first();
   for (;;) {

@@ -1,6 +1,6 @@
 // The last waves of the block only load, and fill one LDS buffer while the others only multiply from the other.
 // Both kinds pass steps + 1 barriers.
-DEVICE void accumulate(Sums& sums, const Tile& tile, int first, int steps, const Wave& wave) {
+DEVICE void accumulate(Total& sums, const Tile& tile, int first, int steps, const Wave& wave) {
   u32 current = 0;
   if (wave.id >= WAVES) {
     Loaders loaders(tile, first + steps - 1, thread_id() - WAVES * WAVE);

@@ -8,9 +8,9 @@ template <class Sink> DEVICE void store_direct(const Sums& sums, const Wave& wav
       typename Sink::template Operands<RUN> operands[RUNS];
       UNROLL for (int r = 0; r < RUNS; ++r) operands[r] = sink.template load<RUN>(row(r), col(r));
       UNROLL for (int r = 0; r < RUNS; ++r) {
-        Sum run[RUN];
-        UNROLL for (int e = 0; e < RUN; ++e) run[e] = sums[i][j][r * RUN + e];
-        sink.put(row(r), col(r), run, operands[r]);
+        Run<RUN> run;
+        take(run, sums, i, j, r * RUN);
+        sink.template put<RUN>(row(r), col(r), run, operands[r]);
       }
       keep_order();  // or the compiler hoists every atom's loads, and runs out of registers
     }

@@ -1,13 +1,17 @@
 // A place in the K loop. K is walked backwards, so the one tile that can be ragged comes first and only it is masked.
 template <class T> struct Cursor {
   Panel<T> panel;
+  i64 position;
   int depth;  // of the first tile
 
-  DEVICE Cursor(Panel<T> whole, i64 k, int last_step) : panel(whole) {
-    panel.data += i64(last_step) * TILE_K * panel.k_stride;
-    depth = lesser<i64>(k - i64(last_step) * TILE_K, TILE_K);
+  DEVICE Cursor(Panel<T> whole, i64 k, int last_step) : panel(whole), position(i64(last_step) * TILE_K) {
+    panel.data += position * panel.k_stride;
+    depth = lesser<i64>(k - position, TILE_K);
   }
-  DEVICE void advance(bool move = true) { panel.data -= move ? TILE_K * panel.k_stride : 0; }
+  DEVICE void advance(bool move = true) {
+    position -= move ? TILE_K : 0;
+    panel.data -= move ? TILE_K * panel.k_stride : 0;
+  }
 
   // The address of SPAN rows from `row` on. Rows past the edge give sums that are never stored, so any row will do.
   // A shared base and a 32-bit offset are what the hardware adds for free, if the compiler does not widen it early.
@@ -22,14 +26,8 @@ template <class T> struct Cursor {
   // N elements from (row, k) on, along K or else along the rows, with zeros past the end of K.
   template <int N, bool K_MAJOR, bool FIRST> DEVICE Pack<T, N> load(int row, int k, u32& offset) const {
     const int depth_left = (FIRST ? depth : TILE_K) - k;
-    if constexpr (ALIGNED_INPUTS) {
-      return !FIRST || depth_left > 0 ? Pack<T, N>::load(at(offset)) : Pack<T, N>{};
-    } else {
-      const int rows_left = panel.rows - row;
-      const int count = K_MAJOR ? (rows_left > 0 ? depth_left : 0) : (depth_left > 0 ? rows_left : 0);
-      const T* from = panel.data + row * panel.row_stride + k * panel.k_stride;
-      return Pack<T, N>::gather(from, K_MAJOR ? panel.k_stride : panel.row_stride, count);
-    }
+    if constexpr (ALIGNED_INPUTS) return !FIRST || depth_left > 0 ? Pack<T, N>::load(at(offset)) : Pack<T, N>{};
+    else return panel.template load<N, K_MAJOR, STRIDED>(row, k, depth_left);
   }
 };
 
@@ -60,7 +58,13 @@ template <class Side> struct Loader {
   static constexpr u32 WRITE = STACKED ? 1 : lesser<u32>(DEPTH, 16 / sizeof(Element));
   static constexpr int GLOBAL_LOADS = PASSES * LOADS, LDS_WRITES = PASSES * SPAN * DEPTH / WRITE;
 
+  using Fixed = typename Side::template Fixed<WIDTH>;
+  using Moving = typename Side::template Moving<WIDTH>;
+
+  const Tile& tile;
   Cursor<Stored> cursor;
+  Fixed fixed[PASSES];
+  Moving moving[PASSES][LOADS];
   u32 thread, offsets[PASSES][LOADS];
   Pack<Stored, WIDTH> held[PASSES][LOADS];
 
@@ -71,19 +75,38 @@ template <class Side> struct Loader {
   DEVICE u32 k(u32 pass) const { return k_of(thread) + k_of(pass * LOADERS); }
   DEVICE bool has(u32 pass) const { return (pass + 1) * LOADERS <= PIECES || pass * LOADERS + thread < PIECES; }
 
-  DEVICE Loader(Cursor<Stored> start, u32 id) : cursor(start), thread(id) {
+  DEVICE Loader(const Tile& own, Panel<Stored> panel, int last_step, u32 id)
+      : tile(own), cursor(panel, own.k, last_step), thread(id) {
     PIN(thread);
-    UNROLL for (u32 pass = 0; pass < PASSES; ++pass)
+    UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
       UNROLL for (u32 i = 0; i < LOADS; ++i) offsets[pass][i] = cursor.template offset<SPAN>(row(pass), k(pass) + i);
+      if constexpr (Side::TRANSFORMED) fixed[pass] = Fixed::load(tile, row(pass), 0, WIDTH);
+    }
   }
 
   template <bool FIRST> DEVICE void fetch() {
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass)
-      UNROLL for (u32 i = 0; i < LOADS; ++i)
-        held[pass][i] = cursor.template load<WIDTH, Side::K_MAJOR, FIRST>(row(pass), k(pass) + i, offsets[pass][i]);
+      UNROLL for (u32 i = 0; i < LOADS; ++i) {
+        const int at = k(pass) + i;
+        held[pass][i] = cursor.template load<WIDTH, Side::K_MAJOR, FIRST>(row(pass), at, offsets[pass][i]);
+        if constexpr (Side::TRANSFORMED)
+          moving[pass][i] = Moving::load(tile, row(pass), cursor.position + at, (FIRST ? cursor.depth : TILE_K) - at);
+      }
   }
 
-  DEVICE void stash(char* buffer) const {
+  // One load as the instruction takes it. A formula may make anything of the zeros past the end of K, so they go back.
+  DEVICE Pack<Element, WIDTH> prepared(u32 pass, u32 i) const {
+    if constexpr (Side::TRANSFORMED) {
+      const auto pack = convert<Element>(Side::transform(tile, held[pass][i], fixed[pass], moving[pass][i]));
+      if (cursor.depth == TILE_K) return pack;
+      const int depth_left = cursor.depth - int(k(pass) + i);
+      return pack.first(Side::K_MAJOR || depth_left <= 0 ? depth_left : WIDTH);
+    } else {
+      return convert<Element>(held[pass][i]);
+    }
+  }
+
+  DEVICE void stash(char* buffer) {
     u32 first_row = row_of(thread);
     if constexpr (SPAN == 16) PIN(first_row);  // sixteen swizzled addresses are cheaper to work out than to keep
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
@@ -92,7 +115,7 @@ template <class Side> struct Loader {
         return buffer + lds_offset<Side>(first_row / SPAN * SPAN, row_of(pass * LOADERS) + r, (k(pass) + depth) * sizeof(Element));
       };
       Pack<Element, WIDTH> ready[LOADS];
-      UNROLL for (u32 i = 0; i < LOADS; ++i) ready[i] = convert<Element>(held[pass][i]);
+      UNROLL for (u32 i = 0; i < LOADS; ++i) ready[i] = prepared(pass, i);
       if constexpr (STACKED && !Side::K_MAJOR) {
         ready[0].store(place(0, 0));
       } else {
@@ -100,7 +123,7 @@ template <class Side> struct Loader {
           UNROLL for (u32 first = 0; first < DEPTH; first += WRITE) {
             Pack<Element, WRITE> run{};
             if constexpr (Side::K_MAJOR) {
-              UNROLL for (int w = 0; w < run.WORDS; ++w) run.words[w] = ready[0].words[first / WRITE * run.WORDS + w];
+              run = ready[0].template part<WRITE>(first);
             } else {
               UNROLL for (int w = 0; w < run.WORDS; ++w) run.words[w] = column(ready + first + w * 4 / run.SIZE, r);
             }
@@ -108,32 +131,6 @@ template <class Side> struct Loader {
           }
       }
     }
+    cursor.depth = TILE_K;
   }
 };
-
-// The loaders of both operands, moved in step.
-template <class First, class Second> struct Both {
-  First left;
-  Second right;
-
-  DEVICE Both(const Tile& tile, int last_step, u32 thread)
-      : left({tile.left, tile.k, last_step}, thread), right({tile.right, tile.k, last_step}, thread) {}
-  DEVICE void fetch_first() {
-    left.template fetch<true>();
-    right.template fetch<true>();
-  }
-  DEVICE void advance(bool move = true) {
-    left.cursor.advance(move);
-    right.cursor.advance(move);
-  }
-  DEVICE void fetch_next(bool move = true) {
-    advance(move);
-    left.template fetch<false>();
-    right.template fetch<false>();
-  }
-  DEVICE void stash(char* buffer) {
-    left.stash(buffer);
-    right.stash(buffer);
-  }
-};
-using Loaders = Both<Loader<Left>, Loader<Right>>;

@@ -15,12 +15,28 @@ from gemmery.codegen.spec.operation import GROUPINGS
 from gemmery.codegen.spec.targets import find_target
 
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
+FUSED = ("gfx942", "gfx1100")  # the targets whose quick set has every kind of fusion
 LAYOUTS = ["".join(letters) for letters in product("rc", repeat=3)]
 EPILOGUES = [
     (None, {}),
     ("bias_relu", {}),
     ("bilinear", {}),
     ("y = acc * scale + row; y, relu(y - d)", {"scale": "f32", "row": "bf16[m]", "d": "f16[n,m]"}),
+]
+NORM = {"bias": "f32[n]", "gamma": "[n]", "d": "[m,n]"}
+FUSIONS = [
+    {"types": ("bf16", "i8"), "b_op": "b * scale", "operands": {"scale": "f32[n]"}},
+    {"types": ("f16", "i8"), "b_op": "(b - zero) * 0.25", "operands": {"zero": "i8[k,n]"}},
+    {"types": ("f16", "f16"), "a_op": "a * gain + 1", "operands": {"gain": "f16[m]"}},
+    {"types": ("f16", "f16"), "a_op": "a + shift", "b_op": "b * by", "operands": {"shift": "f16[k]", "by": "f32"}},
+    {"types": ("e4m3", "e4m3"), "scale_block": (1, 128, 128)},
+    {"types": ("e4m3", "e4m3"), "scale_block": (128, 128, 128), "epilogue": "bias_relu"},
+    {"epilogue": "silu(acc0) * acc1"},
+    {"epilogue": "y = acc + bias; y, row_max(y), col_sum(y)", "operands": {"bias": "f32[n]"}},
+    {"epilogue": "row_mean(acc0 - acc1), col_reduce(acc0, lambda p, q: where(p != 0, p, q), 0)"},
+    {"epilogue": "layernorm(acc + bias + d, gamma)", "operands": NORM},
+    {"epilogue": "rmsnorm(acc), acc"},
+    {"epilogue": "gated", "aligned": "all"},
 ]
 CONVERTED = [("f16", "i8"), ("i8", "bf16"), ("f16", "e4m3"), ("e5m2", "f16"), ("e4m3fnuz", "e4m3"), ("bf16", "f16")]
 
@@ -47,7 +63,17 @@ def wanted(target, thorough):
         for store, aligned in product(("direct", "shuffle", "tma"), ("all", "inputs", "none")):
             if thorough or aligned != "inputs":
                 yield {"instruction": kind, "store": store, "aligned": aligned}
+    for kind, fusion in product(kinds if thorough else kinds[:1], FUSIONS if thorough or target.name in FUSED else []):
+        for grouping in GROUPINGS if thorough else [None]:
+            yield {"instruction": kind, **fusion} | ({"grouping": grouping} if grouping else {})
     if "wgmma" in kinds:
+        for across, grouping in zip((1, 2, 4, 8, 4, 2), GROUPINGS * 2, strict=True):
+            whole_rows = {"cluster": (1, across), "store": "tma", "grouping": grouping, "size": (128, 64)}
+            yield {"instruction": "wgmma", **FUSIONS[9 + across % 2], **whole_rows}
+        for pingpong, schedule in product((False, True), ("tiles", "stream_k")):
+            staged = {"epilogue": "gated", "store": "tma", "layout": "rcr", "pingpong": pingpong, "schedule": schedule}
+            yield {"instruction": "wgmma", **staged}
+        yield {"instruction": "wgmma", **FUSIONS[0], "size": (16, 256), "waves": (1, 16)}
         for cluster, pingpong, layout in product([(1, 1), (2, 1), (1, 2), (2, 2)], (False, True), ("rcr", "crc")):
             yield {"instruction": "wgmma", "cluster": cluster, "pingpong": pingpong, "layout": layout, "store": "tma"}
         for tile, grouping in product([(16, 128), (128, 176), (192, 96), (256, 128)], GROUPINGS):
@@ -69,7 +95,9 @@ def draw(target, fixed, chance):
     if hopper:
         drawn = {"cluster": chance.choice([(1, 1), (2, 1), (1, 2)]), "pingpong": chance.random() < 0.3} | drawn
     a, b = map(DType, drawn.pop("types"))
-    operation = define(a, b, drawn.pop("layout"), *chance.choice(EPILOGUES), grouping=drawn.pop("grouping"))
+    fusion = {key: drawn.pop(key) for key in ("epilogue", "operands", "a_op", "b_op", "scale_block") if key in drawn}
+    fusion = fusion or dict(zip(("epilogue", "operands"), chance.choice(EPILOGUES), strict=True))
+    operation = define(a, b, drawn.pop("layout"), grouping=drawn.pop("grouping"), **fusion)
     depth = (128 if hopper else chance.choice([32, 64, 128, 256])) // min(a.size, b.size)
     return Instance(target=target, operation=operation, tile=(*drawn.pop("size"), depth), **drawn)
 
@@ -80,7 +108,7 @@ def covering(target, thorough=False):
     target = find_target(getattr(target, "name", target))
     chance, instances = random.Random(target.name), {}
     for fixed in wanted(target, thorough or target.platform == "nvidia"):
-        for _ in range(200):
+        for _ in range(400):
             try:
                 instance = draw(target, fixed, chance)
             except ValidationError:

@@ -1,0 +1,45 @@
+// A cluster holds whole rows, so a norm needs no second kernel. Each warp measures its part of its rows, and sends that
+// to the same warp of every block. Successive tiles use two sets of places in turn, as a block may run one tile ahead.
+struct RowExchange {
+  struct alignas(8) Part { f32 mean, squares; };
+  static constexpr u32 PARTS_BYTES = CLUSTER * ROWS * sizeof(Part), SENDERS = 8 * CLUSTER;  // a lane of each quad
+  u32 tiles = 0;
+
+  static DEVICE Barrier barrier(u32 wave, u32 set) { return {lds_address(lds) + EXCHANGE_BARRIERS + (2 * wave + set) * 8}; }
+  static DEVICE Statistics* statistics() { return (Statistics*)(lds + EXCHANGE_OFFSET + 2 * PARTS_BYTES); }
+
+  DEVICE void measure(const Sums& sums, const Wave& wave, const Output& output, i64 n, u32 rank) {
+    Part* const parts = (Part*)(lds + EXCHANGE_OFFSET + tiles % 2 * PARTS_BYTES);
+    const Barrier landed = barrier(wave.id, tiles % 2);
+    const auto row_of = [&](int r) { return wave.row + r / 2 * ROW_PITCH + sum_row(wave.lane, r % 2 * 2); };
+
+    Tally tallies[2 * ROW_ATOMS];
+    UNROLL for (int j = 0; j < COL_ATOMS; ++j)
+      UNROLL for (int r = 0; r < 2 * ROW_ATOMS; ++r) {
+        const int col = j * ATOM_COLS + sum_col(wave.lane, 0);
+        Run<2> run;
+        take(run, sums, r / 2, j, r % 2 * 2);
+        output.measure<2>(col, run, output.load<2>(row_of(r), col), tallies[r], j == 0);
+      }
+    UNROLL for (int r = 0; r < 2 * ROW_ATOMS; ++r) {
+      const Moments own = tallies[r].moments().merged_across<4>(wave.lane);
+      for (u32 to = wave.lane % 4; to < CLUSTER; to += 4)
+        asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; st.shared::cluster.v2.f32 [at], {%2, %3}; }"
+                     ::"r"(lds_address((char*)(parts + rank * ROWS + row_of(r)))), "r"(to), "f"(own.mean), "f"(own.squares)
+                     : "memory");
+    }
+    for (u32 to = wave.lane % 4; to < CLUSTER; to += 4) landed.publish_at(to);
+    landed.wait_for_cluster(tiles++ / 2 % 2);
+
+    if (wave.lane % 4 < 2 * ROW_ATOMS) {
+      const u32 row = row_of(wave.lane % 4);
+      Moments all{};
+      UNROLL for (int from = 0; from < CLUSTER; ++from) {
+        const Part part = parts[from * ROWS + row];
+        all = all.merged({f32(lesser<i64>(n - from * COLS, COLS)), part.mean, part.squares});
+      }
+      statistics()[row] = all.statistics();
+    }
+    sync_wave();
+  }
+};

@@ -1,0 +1,28 @@
+// The ring of stages, and one side's place in it. The producer waits for `empty`, and consumers for `full`.
+struct Ring {
+  u32 base, index = 0, phase = 0;
+
+  DEVICE Barrier barrier(u32 number) const { return {base + BARRIER_OFFSET + 8 * number}; }
+  DEVICE Barrier turn_of(u32 consumer) const { return barrier(2 * STAGES + consumer); }
+  DEVICE Barrier full() const { return barrier(index); }
+  DEVICE Barrier empty() const { return barrier(STAGES + index); }
+  DEVICE u32 stage() const { return base + index * BUFFER_BYTES; }
+
+  DEVICE void advance() {
+    if (++index == STAGES) index = 0, phase ^= 1;
+  }
+  DEVICE void skip(u32 steps) {
+    phase ^= (index + steps) / STAGES % 2;
+    index = (index + steps) % STAGES;
+  }
+  // In ping-pong, the two consumers take tiles in turn: one stores its tile while the other has the tensor cores.
+  DEVICE void pass_turn() const {
+    if constexpr (PINGPONG) turn_of(1 - thread_id() / 128).arrive();
+  }
+  // Tells every producer that writes to this stage that the caller, a warpgroup or a warp, has done with it.
+  DEVICE void release() const {
+    if constexpr (RELEASERS == WAVE) sync_wave();
+    const u32 member = thread_id() % RELEASERS;
+    if (member < CLUSTER) empty().arrive_at(member);
+  }
+};

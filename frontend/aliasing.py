@@ -1,6 +1,6 @@
 """Which of a call's arrays may share memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from gemmery import arrays
@@ -15,10 +15,11 @@ class OutputGuard:
     With shapes and strides fixed, whether two arrays overlap depends only on the distance between them.
     """
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, in_place: Set[str]) -> None:
         reach = {
             key: arrays.span(value._replace(address=0)) for key, value in tensors.items() if isinstance(value, View)
         }
+        self._in_place = in_place
         self._outs = [key for key in reach if key.startswith("out")]
         # Each output and each other array, with the distances between which their spans meet.
         self._pairs = [
@@ -36,15 +37,15 @@ class OutputGuard:
             if least < (distance := views[other].address - views[out].address) < most
         ]
         if meeting and meeting != self._harmless:
-            check_outputs(views)
+            check_outputs(views, self._in_place)
             self._harmless = meeting
         for out in self._outs:
             if not views[out].writable:
-                check_outputs(views)
+                check_outputs(views, self._in_place)
 
 
-def check_outputs(tensors: Tensors) -> None:
-    """An output overlaps nothing, but may be an operand itself: each element is read just before it is written."""
+def check_outputs(tensors: Tensors, in_place: Set[str]) -> None:
+    """An output overlaps nothing, but may be an operand itself if both are `in_place`."""
     for key, out in tensors.items():
         if not key.startswith("out"):
             continue
@@ -56,8 +57,26 @@ def check_outputs(tensors: Tensors) -> None:
         for name, other in tensors.items():
             if name == key or not isinstance(other, View) or not arrays.overlap(out, other):
                 continue
-            if not (name.startswith(":") and _same_elements(out, other)):
+            if not (name.startswith(":") and {key, name} <= in_place and _same_elements(out, other)):
                 raise GemmeryError(f"{key} overlaps {label(name)}, which it would overwrite too soon; pass a copy")
+
+
+class WorkspaceGuard:
+    """Refuses a workspace that overlaps a tensor, in calls that are alike but for their addresses."""
+
+    def __init__(self, groups: Sequence[Tensors]) -> None:
+        self._reaches = [
+            (index, key, *arrays.span(value._replace(address=0)))
+            for index, tensors in enumerate(groups)
+            for key, value in tensors.items()
+            if isinstance(value, View)
+        ]
+
+    def check(self, groups: Sequence[Mapping[str, Any]], workspace: View, start: int, end: int) -> None:
+        for index, key, low, high in self._reaches:
+            view = groups[index][key]
+            if start - high < view.address < end - low and arrays.overlap(workspace, view):
+                raise GemmeryError(f"the workspace overlaps {label(key)}; give it memory of its own, or leave it out")
 
 
 def check_across_groups(groups: Sequence[Tensors]) -> None:

@@ -9,15 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmery.arrays import View
-from gemmery.codegen.spec.definition import define
+from gemmery.block_scales import Block, check_scales
+from gemmery.codegen.spec.definition import define, operand_names, transform_names
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import Operand, Operation
+from gemmery.codegen.spec.operation import AXES, Operand, Operation
 from gemmery.runtime.request import Values, tensor_values
 
 Value = View | int | float  # an operand: an array, or a number that goes by value
-Tensors = Mapping[str, Value]  # by a binding's keys
+# By "a", "b", "b1", "sa", "sb", "offsets", "out", "out1", ... and by ":" and each operand's name.
+Tensors = Mapping[str, Value]
 _MOST_READINGS = 64
+_FRAMES = {**dict.fromkeys(("a", "sa", "a_op"), AXES["a"]), **dict.fromkeys(("b", "b1", "sb", "b_op"), AXES["b"])}
 
 
 class Axis(NamedTuple):
@@ -25,28 +28,60 @@ class Axis(NamedTuple):
     strides: Mapping[str, int]  # of each tensor along it; 0 where that is broadcast
 
 
+class Formulas(NamedTuple):
+    """What a call computes, apart from what its arrays say."""
+
+    epilogue: str | None
+    a_op: str | None
+    b_op: str | None
+    scale_block: Block | None
+    grouping: str
+
+    def define(
+        self, dtypes: Mapping[str, DType], layout: str, kinds: Mapping[str, Operand], out_dtype: object
+    ) -> Operation:
+        operands = {key.removeprefix(":"): kind for key, kind in kinds.items()}
+        return define(
+            dtypes["a"], dtypes["b"], layout, self.epilogue, operands, out_dtype, self.grouping, strict=True,
+            a_op=self.a_op, b_op=self.b_op, products=1 + ("b1" in dtypes), scale_block=self.scale_block,
+        )  # fmt: skip
+
+
 @dataclass(frozen=True)
 class Binding:
-    """A call's shapes. Its tensors are keyed "a", "b", "out", "out1", ... and by ":" and each operand's name."""
+    """A call's shapes.
 
-    shape: tuple[int, ...]  # of each output
+    Its keys are those of `Tensors`, except that an operand has one for each formula that reads it, since it broadcasts
+    differently in each: ":scale", "a_op:scale" and "b_op:scale".
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]  # of each output
+    whole: tuple[str, ...]  # the outputs that are not reductions
     outs: tuple[DType, ...]
     axes: Mapping[str, Axis]  # m, n, k and g
     outer: tuple[Axis, ...]  # batch axes that no single stride describes, each step of which is a launch
     dtypes: Mapping[str, DType]
     ranks: Mapping[str, int]  # of the operands; -1 for a number
     addresses: Mapping[str, int]
-    epilogue: str | None
-    grouping: str
+    formulas: Formulas
 
     @property
     def empty(self) -> bool:
-        return 0 in self.shape or not self.axes["g"].size
+        """Whether there is nothing to write. A reduction over no elements still has its identity."""
+        return all(0 in shape for shape in self.shapes.values()) or not self.axes["g"].size
+
+    @property
+    def in_place(self) -> frozenset[str]:
+        """The outputs and operands that are touched only at the element in hand, and so may be one array."""
+        reread = {tensor_key(key) for key in self.ranks if not key.startswith(":")}
+        return frozenset(self.whole) | {key for key in self.ranks if key.startswith(":") and key not in reread}
 
     def new_outputs(self, device: str) -> dict[str, Value]:
         """What the outputs look like when the caller gives none."""
-        views = (View(0, dtype, self.shape, _packed(self.shape), device, True, None) for dtype in self.outs)
-        return dict(zip(output_keys(len(self.outs)), views, strict=True))
+        return {
+            key: View(0, dtype, shape, _packed(shape), device, True, None)
+            for (key, shape), dtype in zip(self.shapes.items(), self.outs, strict=True)
+        }
 
     def readings(self) -> Hashable:
         """The ways to read each matrix's layout and each operand's kind. An axis of one element reads either way."""
@@ -64,28 +99,25 @@ class Binding:
         kinds = []
         for key in self.ranks:
             if len({group.ranks[key] < 0 for group in groups}) > 1:
-                raise GemmeryError(f"operand {key[1:]!r} is a number for some groups only; make all of them arrays")
+                raise GemmeryError(f"{label(key)} is a number for some groups only; make all of them arrays")
             varying = "".join(group._kinds(key)[0].axes for group in groups)
-            kinds.append(Operand(self.dtypes[key], "".join(axis for axis in "mn" if axis in varying)))
+            kinds.append(Operand(self.dtypes[key], "".join(axis for axis in _frame(key) if axis in varying)))
         return self._operation(kinds, [layouts[0] for layouts in self._all_layouts()])
 
     def _operation(self, kinds: Sequence[Operand], layout: Sequence[str]) -> Operation:
-        operands = {key[1:]: kind for key, kind in zip(self.ranks, kinds, strict=True)}
-        return define(
-            self.dtypes["a"], self.dtypes["b"], "".join(layout), self.epilogue, operands, self.outs, self.grouping
-        )
+        return self.formulas.define(self.dtypes, "".join(layout), dict(zip(self.ranks, kinds, strict=True)), self.outs)
 
     def _all_layouts(self) -> tuple[tuple[str, ...], ...]:
-        matrices = (("a", "mk", "rc"), ("b", "kn", "cr"), ("out", "mn", "rc"))
-        return tuple(tuple(self._layouts(*matrix)) for matrix in matrices)
+        return self._layouts("a"), self._layouts("b"), self._layouts(self.whole[0]) if self.whole else ("r",)
 
     def _all_kinds(self) -> tuple[tuple[Operand, ...], ...]:
         return tuple(tuple(self._kinds(key)) for key in self.ranks)
 
     def keys(self, operation: Operation) -> dict[str, str]:
         """The key of each tensor that the operation's records name."""
-        operands = dict(zip(operation.inputs, operation.names, strict=True))
-        return {name: f":{operands[name]}" if name in operands else name for name in operation.tensors}
+        readers = {name: f"{side}_op" for side in AXES for name in operation.side_inputs(side)}
+        operands = {name: f"{readers.get(name, '')}:{given}" for name, given in operation.given_names.items()}
+        return {name: operands.get(name, name) for name in operation.tensors}
 
     def values(self, operation: Operation) -> Values:
         sizes = {"batch" if name == "g" else name: axis.size for name, axis in self.axes.items()}
@@ -100,27 +132,29 @@ class Binding:
             values |= tensor_values(name, tensor.axes, sizes, strides, address)
         return values
 
-    def _layouts(self, key: str, axes: str, preference: str) -> list[str]:
-        inner = {"r": self.axes[axes[1]], "c": self.axes[axes[0]]}
+    def _layouts(self, key: str) -> tuple[str, ...]:
+        frame = _frame(key)
+        inner, preference = {"r": self.axes[frame[1]], "c": self.axes[frame[0]]}, "cr" if frame == "kn" else "rc"
         fitting = [letter for letter in preference if inner[letter].strides[key] == 1 or inner[letter].size <= 1]
-        if key != "out":
+        if key not in self.whole:
             fitting.sort(key=lambda letter: inner[letter].size <= 1)
-        return fitting or sorted(preference, key=lambda letter: abs(inner[letter].strides[key]) or np.inf)
+        return tuple(fitting or sorted(preference, key=lambda letter: abs(inner[letter].strides[key]) or np.inf))
 
     def _kinds(self, key: str) -> list[Operand]:
-        dtype, rank = self.dtypes[key], self.ranks[key]
-        if rank < 0:
-            return [Operand(dtype, ""), Operand(DType.F32, "")][: 1 + dtype.is_integer]
-        m, n = self.axes["m"], self.axes["n"]
-        along_m, along_n = (
-            [name, ""] if axis.size <= 1 and rank >= least else [name if axis.strides[key] else ""]
-            for name, axis, least in (("m", m, 2), ("n", n, 1))
+        dtype, rank, frame = self.dtypes[key], self.ranks[key], _frame(key)
+        if rank < 0:  # in `a_op` or `b_op`, a float in an integer's place would change the multiply's type
+            return [Operand(dtype, ""), Operand(DType.F32, "")][: 1 + (dtype.is_integer and frame == "mn")]
+        down, across = (
+            [name, ""]
+            if self.axes[name].size <= 1 and rank >= least
+            else [name if self.axes[name].strides[key] else ""]
+            for name, least in zip(frame, (2, 1), strict=True)
         )
-        orders = {"r": "mn", "c": "nm"}
+        orders = {"r": frame, "c": frame[::-1]}
         return [
             Operand(dtype, axes)
-            for both in map("".join, product(along_m, along_n))
-            for axes in ([orders[letter] for letter in self._layouts(key, "mn", "rc")] if both == "mn" else [both])
+            for both in map("".join, product(down, across))
+            for axes in ([orders[letter] for letter in self._layouts(key)] if both == frame else [both])
         ]
 
 
@@ -128,53 +162,90 @@ def output_keys(count: int) -> list[str]:
     return [f"out{index or ''}" for index in range(count)]
 
 
+def tensor_key(key: str) -> str:
+    """Where in `Tensors` a binding's key leads."""
+    return key[max(key.find(":"), 0) :]
+
+
 def label(key: str) -> str:
-    return f"operand {key[1:]!r}" if key.startswith(":") else key
+    return f"operand {key.partition(':')[2]!r}" if ":" in key else "the second b" if key == "b1" else key
 
 
-def bind(
-    a: View,
-    b: View,
-    outs: Sequence[View] | None,
-    operands: Mapping[str, Value],
-    epilogue: str | None,
-    out_dtype: object,
-    grouping: str = "none",
-) -> Binding:
-    shape, batch = _result_shape(a, b, grouping)
-    m, n = shape[-2:]
-    integers = a.dtype.is_integer and b.dtype.is_integer
-    dtypes = {"a": a.dtype, "b": b.dtype} | {f":{name}": _dtype(value, integers) for name, value in operands.items()}
-    out_dtypes = _out_dtypes(dtypes, epilogue, outs, out_dtype)
+def _frame(key: str) -> str:
+    """The axes that are a tensor's rows and columns."""
+    return _FRAMES.get(key.partition(":")[0], "mn")
+
+
+def bind(tensors: Tensors, formulas: Formulas, out_dtype: object) -> Binding:
+    views = {key: value for key, value in tensors.items() if isinstance(value, View) and ":" not in key}
+    a, b = views["a"], views["b"]
+    shape, batch = _result_shape(a, b, formulas.grouping)
+    sizes = {"m": shape[-2], "n": shape[-1], "k": a.shape[-1]}
+    if "b1" in views:
+        _check_pair(b, views["b1"])
+    if formulas.scale_block:
+        check_scales(views, formulas.scale_block)
+
+    operands = dict(_uses(tensors, formulas))
+    inputs = {key: view for key, view in views.items() if key in _FRAMES} | operands
+    dtypes = {key: _dtype(value, a.dtype.is_integer and b.dtype.is_integer) for key, value in inputs.items()}
+    outline = formulas.define(dtypes, "rcr", {key: Operand(dtypes[key], "") for key in operands}, out_dtype)
+    outs = _out_dtypes(outline, [view for key, view in views.items() if key.startswith("out")], out_dtype)
+    by_axes = {"mn": shape, "m": (*shape[:-1], 1), "n": (*batch, 1, sizes["n"])}
+    results = dict(zip(outline.outputs, outline.formula.result_axes, strict=True))
+    shapes = {key: by_axes[axes] for key, axes in results.items()}
 
     # Each tensor's strides along the batch axes, then its rows and its columns.
-    strides = {"a": _broadcast(a, (*batch, *a.shape[-2:])), "b": _broadcast(b, (*batch, *b.shape[-2:]))}
-    addresses = {"a": a.address, "b": b.address}
-    for index, key in enumerate(output_keys(len(out_dtypes))):
-        if outs and outs[index].shape != shape:
-            raise GemmeryError(f"out has shape {outs[index].shape} and the result {shape}; make them the same")
-        strides[key] = (0,) * (len(batch) + 2 - len(shape)) + (outs[index].strides if outs else _packed(shape))
-        addresses[key] = outs[index].address if outs else 0
-    for name, value in operands.items():
+    strides, addresses = {}, {}
+    for key, value in inputs.items():
         if isinstance(value, View):
-            _check_operand(name, value, (*batch, m, n), shape)
-            strides[f":{name}"], addresses[f":{name}"] = _broadcast(value, (*batch, m, n)), value.address
+            matrix = tuple(sizes[axis] for axis in _frame(key)) if key in operands else value.shape[-2:]
+            _check_broadcast(key, value, (*batch, *matrix), shape if key.startswith(":") else (*batch, *matrix))
+            strides[key], addresses[key] = _broadcast(value, (*batch, *matrix)), value.address
+    for key, own in shapes.items():
+        out = views.get(key)
+        if out and out.shape != own:
+            raise GemmeryError(f"{key} has shape {out.shape} and the result {own}; make them the same")
+        strides[key] = (0,) * (len(batch) + 2 - len(own)) + (out.strides if out else _packed(own))
+        addresses[key] = out.address if out else 0
 
-    def along(position: int, *absent: str) -> dict[str, int]:
-        return {key: 0 if key in absent else each[position] for key, each in strides.items()}
+    def along(name: str) -> Axis:
+        positions = {key: _frame(key).find(name) for key in strides}
+        return Axis(sizes[name], {key: strides[key][at - 2] if at >= 0 else 0 for key, at in positions.items()})
 
-    leading = [Axis(size, along(position)) for position, size in enumerate(batch)]
-    rows = Axis(m, along(-2, "b"))
-    if grouping == "none":
-        leading, rows = _fold(leading, rows)
-    axes = {
-        "m": rows,
-        "n": Axis(n, along(-1, "a")),
-        "k": Axis(a.shape[-1], {"a": strides["a"][-1], "b": strides["b"][-2]}),
-        "g": leading.pop(leading.index(max(leading, key=lambda axis: axis.size))) if leading else Axis(1, {}),
+    axes = {name: along(name) for name in "mnk"}
+    leading = [Axis(size, {key: each[at] for key, each in strides.items()}) for at, size in enumerate(batch)]
+    if formulas.grouping == "none":
+        # A column's reduction, or a scale that several rows share, must not run on into the next matrix.
+        rows_apart = "n" in results.values() or (formulas.scale_block or (1,))[0] > 1
+        leading, axes["m"] = (_merge(leading), axes["m"]) if rows_apart else _fold(leading, axes["m"])
+    axes["g"] = leading.pop(leading.index(max(leading, key=lambda axis: axis.size))) if leading else Axis(1, {})
+    ranks = {key: len(value.shape) if isinstance(value, View) else -1 for key, value in operands.items()}
+    whole = tuple(key for key, own in results.items() if own == "mn")
+    return Binding(shapes, whole, outs, axes, tuple(leading), dtypes, ranks, addresses, formulas)
+
+
+def _uses(tensors: Tensors, formulas: Formulas) -> Iterator[tuple[str, Value]]:
+    """Each operand, once for each formula that reads it. One that none reads goes to the epilogue, to be reported."""
+    read = {
+        "": operand_names(formulas.epilogue),
+        "a_op": transform_names("a", formulas.a_op),
+        "b_op": transform_names("b", formulas.b_op),
     }
-    ranks = {f":{name}": len(value.shape) if isinstance(value, View) else -1 for name, value in operands.items()}
-    return Binding(shape, out_dtypes, axes, tuple(leading), dtypes, ranks, addresses, epilogue, grouping)
+    for key, value in tensors.items():
+        if key.startswith(":"):
+            if ":" in key[1:]:
+                raise GemmeryError(f"{label(key)} cannot be named in a formula; take the colon out of its name")
+            readers = [reader for reader, names in read.items() if key[1:] in names]
+            yield from ((reader + key, value) for reader in readers or [""])
+
+
+def _check_pair(first: View, second: View) -> None:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        raise GemmeryError(
+            f"b is a pair of {first.dtype} {first.shape} and {second.dtype} {second.shape}; "
+            "give two matrices of one shape and dtype"
+        )
 
 
 def _result_shape(a: View, b: View, grouping: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -204,11 +275,7 @@ def _dtype(value: Value, integers: bool) -> DType:
     return DType.I32 if integers and isinstance(value, int) else DType.F32
 
 
-def _out_dtypes(
-    dtypes: Mapping[str, DType], epilogue: str | None, outs: Sequence[View] | None, out_dtype: object
-) -> tuple[DType, ...]:
-    kinds = {key[1:]: Operand(dtype, "") for key, dtype in dtypes.items() if key.startswith(":")}
-    operation = define(dtypes["a"], dtypes["b"], "rcr", epilogue, kinds, out_dtype, strict=True)
+def _out_dtypes(operation: Operation, outs: Sequence[View], out_dtype: object) -> tuple[DType, ...]:
     if not outs:
         return operation.outs
     given = tuple(out.dtype for out in outs)
@@ -219,11 +286,19 @@ def _out_dtypes(
     return given
 
 
-def _check_operand(name: str, operand: View, full: tuple[int, ...], shape: tuple[int, ...]) -> None:
-    fits = all(size in (1, whole) for size, whole in zip(operand.shape[::-1], full[::-1], strict=False))
-    if not fits or len(operand.shape) > len(full):
-        hint = f"for one value a row pass {name}[:, None]" if operand.shape == shape[-2:-1] else "one axis means N"
-        raise GemmeryError(f"operand {name!r} has shape {operand.shape}, which does not broadcast to {shape}; {hint}")
+def _check_broadcast(key: str, view: View, full: tuple[int, ...], shown: tuple[int, ...]) -> None:
+    fits = all(size in (1, whole) for size, whole in zip(view.shape[::-1], full[::-1], strict=False))
+    if fits and len(view.shape) <= len(full):
+        return
+    reader, _, name = key.partition(":")
+    if not name:
+        hint = "give it the batch axes of a and b, or none"
+    elif view.shape == full[-2:-1]:
+        hint = f"for one value a row pass {name}[:, None]"
+    else:
+        hint = f"one axis means {_frame(key)[1].upper()}"
+    place = f" in {reader}" if name and reader else ""
+    raise GemmeryError(f"{label(key)} has shape {view.shape}, which does not broadcast to {shown}{place}; {hint}")
 
 
 def _packed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -235,15 +310,20 @@ def _broadcast(view: View, shape: tuple[int, ...]) -> tuple[int, ...]:
     return (0,) * (len(shape) - len(own)) + own
 
 
-def _fold(leading: list[Axis], rows: Axis) -> tuple[list[Axis], Axis]:
-    """Merge neighbouring axes wherever every tensor's strides allow, the last batch axes into M."""
-    merged = [rows]
-    for axis in reversed([axis for axis in leading if axis.size != 1]):
-        inner = merged[-1]
-        if inner.size == 1 and not axis.strides["b"]:
-            merged[-1] = axis
-        elif all(stride == inner.strides[key] * inner.size for key, stride in axis.strides.items()):
-            merged[-1] = Axis(axis.size * inner.size, inner.strides)
+def _merge(axes: Sequence[Axis]) -> list[Axis]:
+    """Join neighbouring axes wherever every tensor's strides allow."""
+    merged: list[Axis] = []
+    for axis in (axis for axis in axes if axis.size != 1):
+        if merged and all(stride == axis.strides[key] * axis.size for key, stride in merged[-1].strides.items()):
+            merged[-1] = Axis(merged[-1].size * axis.size, axis.strides)
         else:
             merged.append(axis)
-    return merged[1:], merged[0]
+    return merged
+
+
+def _fold(leading: Sequence[Axis], rows: Axis) -> tuple[list[Axis], Axis]:
+    """Merge the batch axes, and the last of them into M if nothing on B's side varies along it."""
+    merged = _merge([*leading, rows])
+    if merged and not any(stride for key, stride in merged[-1].strides.items() if _frame(key) == "kn"):
+        return merged[:-1], merged[-1]
+    return merged, rows

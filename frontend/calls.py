@@ -8,7 +8,8 @@ import numpy as np
 
 from gemmery import arrays
 from gemmery.arrays import View
-from gemmery.binding import Binding, Tensors, Value, bind, label, output_keys
+from gemmery.binding import Binding, Formulas, Tensors, Value, bind, label, output_keys
+from gemmery.block_scales import find_block
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import Operation
 from gemmery.devices import default_device, open_device
@@ -16,7 +17,7 @@ from gemmery.execution import Execution
 from gemmery.lookup import CatalogLike, choose, listed_catalogs, open_catalog
 from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.devices.base import Device
-from gemmery.runtime.request import Request, check_schedule
+from gemmery.runtime.request import Request, check_schedule, check_schedule_limit
 from gemmery.settings import Settings
 
 
@@ -24,6 +25,9 @@ class Options(NamedTuple):
     """The keywords that decide which instance a call gets."""
 
     epilogue: str | None
+    a_op: str | None
+    b_op: str | None
+    scale_block: object
     out_dtype: object
     schedule: str | None
     splits: int | None
@@ -36,6 +40,9 @@ class Options(NamedTuple):
 
 def read_options(
     epilogue: str | None,
+    a_op: str | None,
+    b_op: str | None,
+    scale_block: object,
     out_dtype: object,
     schedule: str | None,
     splits: int | None,
@@ -47,7 +54,10 @@ def read_options(
     settings = Settings.current()
     opened, listed = (None, listed_catalogs(settings)) if catalog is None else (open_catalog(catalog), ())
     name = None if instance is None else str(getattr(instance, "name", instance))
-    return Options(epilogue, out_dtype, schedule, splits, name, opened, device, settings, listed)
+    block = tuple(scale_block) if type(scale_block) is list else scale_block
+    # Every call comes this way, and a NamedTuple's own constructor is slow.
+    fields = epilogue, a_op, b_op, block, out_dtype, schedule, splits, name, opened, device, settings, listed
+    return tuple.__new__(Options, fields)
 
 
 def read_stream(stream: Any, like: object) -> tuple[int, bool]:
@@ -63,9 +73,15 @@ def read_stream(stream: Any, like: object) -> tuple[int, bool]:
 
 
 def read_tensors(
-    a: object, b: object, out: object, operands: Mapping[str, object] | None, stream: int
+    a: object, b: object, out: object, operands: Mapping[str, object] | None, scales: object, stream: int
 ) -> dict[str, Value]:
-    tensors: dict[str, Value] = {"a": arrays.view(a, "a", stream), "b": arrays.view(b, "b", stream)}
+    tensors: dict[str, Value] = {"a": arrays.view(a, "a", stream)}
+    if isinstance(b, tuple):
+        tensors |= _read_pair("b", b, ("b", "b1"), stream)
+    else:
+        tensors["b"] = arrays.view(b, "b", stream)
+    if scales is not None:
+        tensors |= _read_pair("scales", scales, ("sa", "sb"), stream)
     if isinstance(out, tuple) and out:
         for key, array in zip(output_keys(len(out)), out, strict=True):
             tensors[key] = arrays.view(array, key, stream)
@@ -75,6 +91,13 @@ def read_tensors(
         for name, value in check_operands(operands).items():
             tensors[f":{name}"] = _read_operand(name, value, stream)
     return tensors
+
+
+def _read_pair(name: str, pair: object, keys: tuple[str, str], stream: int) -> dict[str, Value]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        found = f"has {len(pair)} entries" if isinstance(pair, tuple | list) else f"is a {type(pair).__name__}"
+        raise GemmeryError(f"{name} {found}; give a pair of arrays, as in {name}=({', '.join(keys)})")
+    return {key: arrays.view(array, label(key), stream) for key, array in zip(keys, pair, strict=True)}
 
 
 def check_operands(operands: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -96,10 +119,8 @@ def _read_operand(name: str, value: object, stream: int) -> Value:
 
 
 def bind_tensors(tensors: Tensors, options: Options, grouping: str) -> Binding:
-    views = {key: value for key, value in tensors.items() if isinstance(value, View)}
-    outs = [view for key, view in views.items() if key.startswith("out")]
-    operands = {key[1:]: value for key, value in tensors.items() if key.startswith(":")}
-    return bind(views["a"], views["b"], outs, operands, options.epilogue, options.out_dtype, grouping)
+    block = find_block([tensors], options.scale_block)
+    return bind(tensors, Formulas(options.epilogue, options.a_op, options.b_op, block, grouping), options.out_dtype)
 
 
 def find_device(groups: Sequence[Tensors], options: Options) -> Device:
@@ -131,6 +152,7 @@ def prepare(groups: Sequence[Tensors], bindings: Sequence[Binding], options: Opt
         return Request(operation, device.target, device.compute_units, values, schedule, options.splits)
 
     readings = [request(operation) for operation in _shared_operations(bindings)]
+    check_schedule_limit(readings[0].operation, check_schedule(options.schedule, options.splits))
     return Execution(device, choose(readings, options.catalog, options.instance, options.settings), bindings)
 
 
@@ -149,14 +171,19 @@ def _shared_operations(bindings: Sequence[Binding]) -> list[Operation]:
     if len(types) > 1:
         raise GemmeryError("the groups differ in their dtypes; convert them, or make a call for each dtype")
     # Equal operations may number the operands differently, and all groups are passed in one order.
-    numbered = [{(operation, operation.names) for operation in operations} for operations in each]
-    shared = [operation for operation in each[0] if all((operation, operation.names) in own for own in numbered)]
+    numbered = [{_numbered(operation) for operation in operations} for operations in each]
+    shared = [operation for operation in each[0] if all(_numbered(operation) in own for own in numbered)]
     return shared or [bindings[0].widest(list(distinct))]
+
+
+def _numbered(operation: Operation) -> tuple[object, ...]:
+    return operation, *operation.given_names.values()
 
 
 def make_outputs(tensors: dict[str, Value], binding: Binding, like: object, stream: int) -> tuple[object, ...]:
     """New outputs, which are also added to `tensors`."""
-    made = tuple(arrays.empty_like_kind(like, binding.shape, dtype) for dtype in binding.outs)
-    for key, array in zip(output_keys(len(made)), made, strict=True):
+    made = []
+    for (key, shape), dtype in zip(binding.shapes.items(), binding.outs, strict=True):
+        made.append(array := arrays.empty_like_kind(like, shape, dtype))
         tensors[key] = arrays.view(array, key, stream)
-    return made
+    return tuple(made)

@@ -7,8 +7,9 @@ from itertools import product
 import numpy as np
 
 from gemmery import arrays
+from gemmery.aliasing import WorkspaceGuard
 from gemmery.arrays import View
-from gemmery.binding import Binding, Tensors, Value, label
+from gemmery.binding import Axis, Binding, Tensors, Value, label, tensor_key
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
 from gemmery.lookup import Choice
@@ -27,6 +28,7 @@ def check_simulated_size(request: Request, record: Record) -> None:
         * tile_m
         * -(-group["n"] // tile_n)
         * tile_n
+        * request.operation.products
         * max(group["k"], tile_k)
         for group in request.groups
     )
@@ -46,17 +48,22 @@ class Execution:
         operation = choice.request.operation
         self.device, self.choice, self.record = device, choice, choice.record
         self.runner = Runner(device, choice.record, choice.files, choice.request, choice.splits)
-        self._names = list(bindings[0].keys(operation).items())
+        keys = bindings[0].keys(operation)
+        self._names = [(name, tensor_key(key)) for name, key in keys.items()]
         if operation.grouping == "packed":
             self._names.append(("offsets", "offsets"))
-        self._integers = {name for name, tensor in operation.inputs.items() if tensor.dtype.is_integer}
-        self._outer = bindings[0].outer
+        self._integers = {name for name, tensor in operation.tensors.items() if tensor.dtype.is_integer}
+        self._outer = [
+            Axis(size, {tensor_key(key): stride for key, stride in strides.items()})
+            for size, strides in bindings[0].outer
+        ]
+        self._guard: WorkspaceGuard | None = None
 
     def run(self, groups: Sequence[Tensors], like: object, stream: int, own_stream: bool, workspace: object) -> None:
         """`like` is one of the caller's arrays; `own_stream` says if `stream` is its framework's current one."""
         first = groups[0]["a"]
         assert isinstance(first, View)
-        address, keep = self._workspace(workspace, like, stream, own_stream)
+        address, keep = self._workspace(groups, workspace, like, stream, own_stream)
         if first.device == "cpu" and not self.device.simulated:
             self._run_from_host(groups, address, stream)
         else:
@@ -91,15 +98,17 @@ class Execution:
                 )
         return live
 
-    def _workspace(self, given: object, like: object, stream: int, own_stream: bool) -> tuple[int, object]:
+    def _workspace(
+        self, groups: Sequence[Tensors], given: object, like: object, stream: int, own_stream: bool
+    ) -> tuple[int, object]:
         size = self.runner.workspace_bytes
         if not size:
             return 0, None
         if given is None:
-            given = arrays.scratch(like, size) if own_stream else None
-            if given is None:
-                memory = self.device.allocate(size, stream)
-                return memory.address, memory
+            if own_stream and (scratch := arrays.scratch(like, size)) is not None:
+                return arrays.view(scratch, "workspace", stream).address, scratch
+            memory = self.device.allocate(size, stream)
+            return memory.address, memory
         view = arrays.view(given, "workspace", stream, as_bytes=True)
         wanted = "cpu" if self.device.simulated else self.device.name
         if view.device != wanted:
@@ -109,6 +118,8 @@ class Execution:
             raise GemmeryError("the workspace has gaps or is read-only; pass a contiguous, writable array")
         if high - low < size:
             raise GemmeryError(f"the workspace has {high - low} bytes; give it plan.workspace_bytes, which is {size}")
+        self._guard = self._guard or WorkspaceGuard(groups)
+        self._guard.check(groups, view, low, high)
         return low, view
 
     def _run_from_host(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
@@ -127,7 +138,7 @@ class Execution:
                 if high > low and (not is_output or "offsets" in groups[0]):
                     device.upload(memory.address + low % 16, low, high - low, stream)
             start = copies[low, high, is_output].address + low % 16
-            if is_output:
+            if is_output and high > low:
                 results.append((value, start))
             return value._replace(address=start + value.address - low)
 

@@ -20,8 +20,10 @@ def family(request: Request, name: str | None = None) -> Mapping[str, Instance]:
     """The instances that a request may get, by name; or the family that has the one called `name`."""
     # An operation's spelling does not count in comparisons, but its instances carry it.
     operation = request.operation
+    transforms = (each and each.written for each in (operation.a_op, operation.b_op))
+    spelling = operation.written, *transforms, *operation.given_names.values()
     families = (
-        _family(request.target, operation, schedule, operation.written, operation.names)
+        _family(request.target, operation, schedule, *spelling)
         for schedule in (request.schedule, *(SCHEDULES if name else ()))
     )
     return next((found for found in families if name is None or name in found), {})

@@ -1,7 +1,7 @@
 """`gemm` and `plan`."""
 
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gemmery import arrays
@@ -30,13 +30,13 @@ class Prepared:
 
     def __init__(self, tensors: Tensors, options: Options, grouping: str) -> None:
         self.binding = bind_tensors(tensors, options, grouping)
-        check_outputs(tensors)
+        check_outputs(tensors, self.binding.in_place)
         self.execution = None if self.binding.empty else prepare([tensors], [self.binding], options)
         self.tensors = {
             key: value._replace(owner=None) if isinstance(value, View) else value
             for key, value in self.with_outputs(tensors).items()
         }
-        self._guard = OutputGuard(self.tensors)
+        self._guard = OutputGuard(self.tensors, self.binding.in_place)
 
     def with_outputs(self, tensors: Tensors) -> Tensors:
         a = tensors["a"]
@@ -55,9 +55,10 @@ class Prepared:
         if execution := self.execution:
             execution.run((tensors,), a, *stream, workspace)
             device = execution.device
+        inputs = (a, *b) if type(b) is tuple else (a, b)
         if isinstance(out, tuple):
-            return tuple(arrays.finish(result, stream[0], device, (a, b)) for result in out)
-        return arrays.finish(out, stream[0], device, (a, b))
+            return tuple(arrays.finish(result, stream[0], device, inputs) for result in out)
+        return arrays.finish(out, stream[0], device, inputs)
 
 
 _prepared: dict[Hashable, Prepared] = {}
@@ -84,7 +85,11 @@ def gemm(
     b: Any,
     *,
     epilogue: str | None = None,
+    a_op: str | None = None,
+    b_op: str | None = None,
     operands: Mapping[str, Any] | None = None,
+    scales: Any = None,
+    scale_block: Sequence[int] | None = None,
     out: Any = None,
     out_dtype: Any = None,
     schedule: str | None = None,
@@ -97,10 +102,16 @@ def gemm(
 ) -> Any:
     """`epilogue(a @ b)`, for `a` of shape [..., M, K] and `b` of shape [K, N] or [..., K, N].
 
+    `b` may be a pair of such matrices, whose products the epilogue reads as `acc0` and `acc1`.
+
     Args:
         epilogue: A named epilogue, or a formula over `acc` and the operands. A tuple gives several results.
-        operands: Numbers, or arrays that broadcast to the result as in numpy.
-        out: Where the result goes, or a tuple of such arrays. It may be one of the operands.
+        a_op: A formula over `a` and the operands, applied to each element of A on its way to the multiply.
+        b_op: Likewise over `b`.
+        operands: Numbers, or arrays that broadcast as in numpy: to the result, or in `a_op` and `b_op` to A and B.
+        scales: A pair of f32 arrays, with a scale for each block of A and for each block of B.
+        scale_block: The M, N and K of a block. (1, 128, 128) and (128, 128, 128) are told from the scales' shapes.
+        out: Where the result goes, or a tuple of such arrays. It may be one of the epilogue's operands.
         out_dtype: The result's type, or a tuple of them.
         schedule: One of "tiles", "split_k", "stream_k", "split_k_atomic" and "stream_k_atomic".
         splits: Into how many parts a split-K schedule cuts K.
@@ -112,16 +123,19 @@ def gemm(
         workspace: An array of at least `plan(...).workspace_bytes`, in place of one allocated for the call.
     """
     on = read_stream(stream, a)
-    tensors = read_tensors(a, b, out, operands, on[0])
-    options = read_options(epilogue, out_dtype, schedule, splits, instance, catalog, device)
+    tensors = read_tensors(a, b, out, operands, scales, on[0])
+    options = read_options(epilogue, a_op, b_op, scale_block, out_dtype, schedule, splits, instance, catalog, device)
     return prepared_for(tensors, options).run(tensors, a, b, out, on, workspace)
 
 
 class Plan:
     """A GEMM, chosen and loaded. Shapes, strides and alignment are fixed; addresses and numbers are not."""
 
-    def __init__(self, prepared: Prepared, operands: Mapping[str, Any], stream: Any, workspace: Any) -> None:
-        self._prepared, self._operands, self._stream, self._workspace = prepared, dict(operands), stream, workspace
+    def __init__(
+        self, prepared: Prepared, operands: Mapping[str, Any], scales: Any, stream: Any, workspace: Any
+    ) -> None:
+        self._prepared, self._operands, self._scales = prepared, dict(operands), scales
+        self._stream, self._workspace = stream, workspace
         self._accepted: list[object] = []  # the forms of the last call
 
     @property
@@ -138,7 +152,8 @@ class Plan:
         return self._prepared.execution.runner.workspace_bytes if self._prepared.execution else 0
 
     def __repr__(self) -> str:
-        return f"<plan for {self._prepared.binding.shape} by {self.instance.name if self.instance else 'no launch'}>"
+        shapes = ", ".join(map(str, self._prepared.binding.shapes.values()))
+        return f"<plan for {shapes} by {self.instance.name if self.instance else 'no launch'}>"
 
     def __call__(
         self,
@@ -147,13 +162,14 @@ class Plan:
         *,
         out: Any = None,
         operands: Mapping[str, Any] | None = None,
+        scales: Any = None,
         stream: Any = None,
         workspace: Any = None,
     ) -> Any:
-        """Run on these arrays. Operands, stream and workspace that are left out are those given to `plan`."""
+        """Run on these arrays. Operands, scales, stream and workspace that are left out are those given to `plan`."""
         on = read_stream(self._stream if stream is None else stream, a)
         operands = self._operands if operands is None else {**self._operands, **check_operands(operands)}
-        tensors = read_tensors(a, b, out, operands, on[0])
+        tensors = read_tensors(a, b, out, operands, self._scales if scales is None else scales, on[0])
         if (forms := forms_of(tensors)) != self._accepted:
             check_forms(self._prepared.tensors, self._prepared.with_outputs(tensors))
             self._accepted = forms
@@ -165,7 +181,11 @@ def plan(
     b: Any,
     *,
     epilogue: str | None = None,
+    a_op: str | None = None,
+    b_op: str | None = None,
     operands: Mapping[str, Any] | None = None,
+    scales: Any = None,
+    scale_block: Sequence[int] | None = None,
     out: Any = None,
     out_dtype: Any = None,
     schedule: str | None = None,
@@ -177,6 +197,6 @@ def plan(
     workspace: Any = None,
 ) -> Plan:
     """Choose, compile and load what `gemm` would run with these arguments, without running it."""
-    tensors = read_tensors(a, b, out, operands, read_stream(stream, a)[0])
-    options = read_options(epilogue, out_dtype, schedule, splits, instance, catalog, device)
-    return Plan(prepared_for(tensors, options), operands or {}, stream, workspace)
+    tensors = read_tensors(a, b, out, operands, scales, read_stream(stream, a)[0])
+    options = read_options(epilogue, a_op, b_op, scale_block, out_dtype, schedule, splits, instance, catalog, device)
+    return Plan(prepared_for(tensors, options), operands or {}, scales, stream, workspace)

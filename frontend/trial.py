@@ -1,29 +1,27 @@
 """Runs instances on data made for the purpose, to check them and to time them.
 
 The inputs lie on a coarse grid, so every sum is exact in f32 whatever its order. A plain GEMM must therefore match
-the reference to the bit, and only an epilogue's own rounding needs a tolerance.
+the reference to the bit. Scales and the operands of `a_op` and `b_op` are powers of two, which seldom round a factor.
 """
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from gemmery.codegen.formula import convert, evaluate
+from gemmery.codegen.formula import convert
 from gemmery.codegen.spec.dtypes import DType
-from gemmery.codegen.spec.operation import PLAIN, Operand
 from gemmery.codegen.spec.record import Record
+from gemmery.expectation import Array, Bounded, expect
 from gemmery.runtime.devices.base import Device, Image, Memory
 from gemmery.runtime.launch import Runner
-from gemmery.runtime.request import Request, Values
+from gemmery.runtime.request import Request, Values, extents
 
-Array = np.ndarray[Any, Any]
 _GUARD, _POISON = 256, 0xFF
 _CHECKED_WORK = 2**32  # multiply-adds of the reference; a larger problem is checked on a sample of its rows
 _ROTATED_BYTES = 200 << 20  # more than any L2 holds
-_EPILOGUE_ERROR = 1e-5  # of f32 arithmetic and the fast functions, relative to a typical result
 
 
 @dataclass
@@ -41,6 +39,17 @@ class _Tensor:
         return np.ndarray(self.shape, self.dtype.numpy, buffer, self.start, strides)
 
 
+class _Part(NamedTuple):
+    """Rows whose results are worked out together."""
+
+    batch: slice
+    rows: Array
+
+    def of(self, elements: Array, has_rows: bool) -> Array:
+        shared = elements if len(elements) == 1 else elements[self.batch]
+        return shared[:, self.rows] if has_rows else shared
+
+
 class Trial:
     """One request's tensors on a device, and what its outputs should become."""
 
@@ -48,7 +57,7 @@ class Trial:
         self._device, self._request, self._random = device, request, np.random.default_rng(seed)
         self._packed = request.operation.grouping == "packed"
         self._groups = [self._make_group(values) for values in request.groups]
-        self._expected = [self._reference(group) for group in self._groups]
+        self._expected = [list(self._reference(*pair)) for pair in zip(self._groups, request.groups, strict=True)]
         self._copies = [self._upload()]
 
     @property
@@ -59,7 +68,8 @@ class Trial:
     @property
     def flops(self) -> int:
         groups = self._request.groups
-        return sum(2 * each["m"] * each["n"] * each["k"] * (1 if self._packed else each["batch"]) for each in groups)
+        work = sum(each["m"] * each["n"] * each["k"] * (1 if self._packed else each["batch"]) for each in groups)
+        return 2 * self._request.operation.products * work
 
     def check(self, record: Record, image: Image, splits: int) -> str | None:
         """What is wrong with the instance's result, if anything."""
@@ -73,12 +83,14 @@ class Trial:
         runner(self._addresses(memories), workspace.address, 0)
         if (self._download(workspace.address + runner.workspace_bytes, _GUARD) != _POISON).any():
             return "it wrote past its workspace"
-        for group, memory, (rows, outputs) in zip(self._groups, memories, self._expected, strict=True):
-            for name, expected in outputs.items():
+        for group, memory, parts in zip(self._groups, memories, self._expected, strict=True):
+            for name, output in self._request.operation.outputs.items():
                 buffer = self._download(memory[name].address, group[name].bytes.size)
                 result = group[name].elements(buffer)
-                if fault := self._compare(result[:, rows], expected, group[name].dtype, rows):
-                    return f"{name}{fault}"
+                for part, expected in parts:
+                    rows = part.rows if "m" in output.axes else np.zeros(1, int)
+                    if fault := _compare(part.of(result, "m" in output.axes), expected[name], output.dtype, rows):
+                        return f"{name}{fault}"
                 result[...] = group[name].elements(group[name].bytes)
                 if (buffer != _POISON).any():
                     return f"it wrote outside {name}"
@@ -96,20 +108,22 @@ class Trial:
 
     def _make_group(self, values: Values) -> dict[str, _Tensor]:
         operation = self._request.operation
-        group = {name: self._make(name, tensor, values) for name, tensor in operation.tensors.items()}
-        for name in ("a", "b", *operation.inputs):
-            tensor = group[name]
-            tensor.elements(tensor.bytes)[...] = self._draw(tensor.dtype, tensor.shape)
+        group = {name: self._make(name, values) for name in operation.tensors}
+        for name, tensor in group.items():
+            if name not in operation.outputs:
+                draw = self._draw if name in ("a", "b", "b1", *operation.inputs) else self._draw_scale
+                tensor.elements(tensor.bytes)[...] = draw(tensor.dtype, tensor.shape)
         if self._packed:
             group["offsets"] = ends = _tensor((values["batch"],), (1,), DType.I32, 0)
             cuts = np.sort(self._random.integers(0, values["m"] + 1, values["batch"] - 1))
             ends.elements(ends.bytes)[...] = [*cuts, values["m"]]
         return group
 
-    def _make(self, name: str, tensor: Operand, values: Values) -> _Tensor:
+    def _make(self, name: str, values: Values) -> _Tensor:
         """Its shape is [batch, rows, columns], with 1 where it is broadcast."""
-        axes = {"a": "mk", "b": "kn"}.get(name, "mn")
-        shape = [values["batch"] if values[f"{name}_g"] else 1, *(values[x] if x in tensor.axes else 1 for x in axes)]
+        operation = self._request.operation
+        tensor, axes, sizes = operation.tensors[name], operation.frame(name), extents(operation, name, values)
+        shape = [values["batch"] if values[f"{name}_g"] else 1, *(sizes.get(axis, 1) for axis in axes)]
         strides = [values.get(f"{name}_{axis}", 0) for axis in ("g", *axes)]
         misalignment = values[name] % 16
         return _tensor(tuple(shape), tuple(strides), tensor.dtype, misalignment + -misalignment % tensor.dtype.size)
@@ -121,43 +135,25 @@ class Trial:
         grid = (np.arange(-2 * steps, 2 * steps + 1) / steps).astype(dtype.numpy)
         return grid.take(self._random.integers(0, grid.size, shape, np.uint8))
 
-    def _reference(self, group: Mapping[str, _Tensor]) -> tuple[Array, dict[str, Array]]:
-        operation = self._request.operation
+    def _draw_scale(self, dtype: DType, shape: tuple[int, ...]) -> Array:
+        powers = 2.0 ** self._random.integers(0, 4, shape, np.int8)
+        return np.asarray(powers if dtype.is_integer else powers / 8).astype(dtype.numpy)
+
+    def _reference(self, group: Mapping[str, _Tensor], values: Values) -> Iterator[tuple[_Part, dict[str, Bounded]]]:
+        operation, m = self._request.operation, values["m"]
         data = {name: tensor.elements(tensor.bytes) for name, tensor in group.items()}
-        m = data["out"].shape[1]
         most = max(_CHECKED_WORK // max(data["b"].size, 1), 64)
-        rows = np.arange(m) if m <= most else np.unique([0, m - 1, *self._random.integers(0, m, most)])
-
-        def wide(name: str) -> Array:
-            return np.asarray((data[name][:, rows] if data[name].shape[1] == m else data[name]).astype(np.float64))
-
-        acc = np.matmul(data["a"][:, rows].astype(np.float64), data["b"].astype(np.float64))
-        values = {PLAIN: acc} | {name: wide(name) for name in operation.inputs}
+        every_row = m <= most or "n" in operation.formula.result_axes
+        rows = np.arange(m) if every_row else np.unique([0, m - 1, *self._random.integers(0, m, most)])
+        parts = [_Part(slice(None), rows)]
         if self._packed:
-            owner, index = np.searchsorted(data["offsets"], rows, "right"), np.arange(rows.size)
-            values = {name: v[owner % v.shape[0], index % v.shape[1]][None] for name, v in values.items()}
-        kinds = {PLAIN: operation.accumulator} | {name: tensor.dtype for name, tensor in operation.inputs.items()}
-        results = evaluate(
-            operation.formula, {n: v.astype(np.int64) if kinds[n].is_integer else v for n, v in values.items()}
-        )
-        return rows, dict(zip(operation.outputs, results, strict=True))
-
-    def _compare(self, result: Array, exact: Array, dtype: DType, rows: Array) -> str | None:
-        exact = np.broadcast_to(exact, result.shape)
-        got, low = result.astype(np.float64), convert(exact, dtype).astype(np.float64)
-        high = low
-        if self._request.operation.epilogue != PLAIN and exact.dtype.kind == "f":
-            finite = np.abs(exact[np.isfinite(exact)])
-            with np.errstate(invalid="ignore"):
-                slack = np.nan_to_num(
-                    _EPILOGUE_ERROR * (np.abs(exact) + (finite.mean() if finite.size else 0)), posinf=0
-                )
-            low, high = (convert(exact + sign * slack, dtype).astype(np.float64) for sign in (-1, 1))
-        wrong = ~((low <= got) & (got <= high) | np.isnan(low) & np.isnan(got))
-        if not wrong.any():
-            return None
-        at = tuple(np.argwhere(wrong)[0])
-        return f"[{rows[at[1]]}, {at[2]}] is {got[at]}, not {exact[at]} ({wrong.sum()} of {wrong.size} are wrong)"
+            owners = np.searchsorted(data["offsets"], rows, "right")
+            parts = [_Part(slice(index, index + 1), rows[owners == index]) for index in range(values["batch"])]
+        if operation.scale_block:
+            data["sa"] = data["sa"][:, np.arange(m) // operation.scale_block[0]]
+        inputs = {name: "m" in kind.axes for name, kind in operation.tensors.items() if name not in operation.outputs}
+        for part in parts:
+            yield part, expect(operation, {name: part.of(data[name], has_rows) for name, has_rows in inputs.items()})
 
     def _upload(self) -> list[dict[str, Memory]]:
         copies = [{name: self._device.allocate(t.bytes.size, 0) for name, t in group.items()} for group in self._groups]
@@ -176,6 +172,17 @@ class Trial:
         buffer = np.empty(size, np.uint8)
         self._device.download(buffer.ctypes.data, address, size, 0)
         return buffer
+
+
+def _compare(result: Array, expected: Bounded, dtype: DType, rows: Array) -> str | None:
+    exact, got = np.broadcast_to(expected.value, result.shape), result.astype(np.float64)
+    ends = (exact - expected.error, exact + expected.error) if expected.error.any() else (exact,)
+    rounded = [convert(end, dtype).astype(np.float64) for end in ends]
+    wrong = ~((rounded[0] <= got) & (got <= rounded[-1]) | np.isnan(rounded[0]) & np.isnan(got))
+    if not wrong.any():
+        return None
+    at = tuple(np.argwhere(wrong)[0])
+    return f"[{rows[at[1]]}, {at[2]}] is {got[at]}, not {exact[at]} ({wrong.sum()} of {wrong.size} are wrong)"
 
 
 def _tensor(shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType, misalignment: int) -> _Tensor:

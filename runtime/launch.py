@@ -29,7 +29,8 @@ class _Packer:
             if box := argument.map:
                 sizes, strides = (tuple(evaluate(text, values) for text in part) for part in (box.sizes, box.strides))
                 tensor_map = TensorMap(box.element_bytes, sizes, strides, box.box, box.swizzle_bytes)
-                self._maps.append((position, argument.value, tensor_map))
+                if all(sizes):  # an empty tensor has no valid map, and no tile reads it
+                    self._maps.append((position, argument.value, tensor_map))
                 self._fixed.append(b"")
             elif argument.type == "pointer" or argument.name.endswith("_value"):
                 self._live.append((position, argument.value))

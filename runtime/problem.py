@@ -1,14 +1,14 @@
 """`Problem`: a GEMM described by numbers, for choosing an instance with no arrays and no GPU at hand."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 
 from gemmery.codegen.spec.definition import define, parse_dtypes
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.operation import Operand, Operation
+from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import find_target
-from gemmery.runtime.request import Request, check_schedule, tensor_values
+from gemmery.runtime.request import Request, check_schedule, check_schedule_limit, extents, tensor_values
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,11 @@ class Problem:
     target: str
     dtype: object = "f16"  # of A and B, or each one's as in "f16 x i8"
     layout: str = "rcr"
-    epilogue: str | None = None
+    epilogue: str | None = None  # one that reads acc0 and acc1 has two weights
+    a_op: str | None = None
+    b_op: str | None = None
     operands: Mapping[str, str] | None = field(default=None, hash=False)  # as in {"bias": "f16[n]"}
+    scale_block: Sequence[int] | None = field(default=None, hash=False)
     out_dtype: object = None
     lda: int | None = None
     ldb: int | None = None
@@ -55,8 +58,9 @@ class Problem:
             raise GemmeryError(f"operands is {self.operands!r}; give a dict, as in {{'bias': 'f16[n]'}}")
         grouping = "none" if not self.groups else "packed" if self.packed else "list"
         operation = define(
-            *parse_dtypes(self.dtype), self.layout, self.epilogue, self.operands, self.out_dtype, grouping
-        )
+            *parse_dtypes(self.dtype), self.layout, self.epilogue, self.operands, self.out_dtype, grouping,
+            a_op=self.a_op, b_op=self.b_op, scale_block=self.scale_block,
+        )  # fmt: skip
         target = find_target(self.target)
         if grouping == "list":
             assert self.groups
@@ -65,6 +69,7 @@ class Problem:
         else:
             groups = (self._values(operation, self.m, self.groups or self.batch),)
         schedule = check_schedule(self.schedule, self.splits)
+        check_schedule_limit(operation, schedule)
         request = Request(operation, target, self.compute_units or target.compute_units, groups, schedule, self.splits)
         object.__setattr__(self, "request", request)
 
@@ -72,17 +77,18 @@ class Problem:
         sizes = {"m": m, "n": self.n, "k": self.k, "batch": batch}
         values = sizes | {"offsets_g": 1}
         for name, tensor in operation.tensors.items():
-            strides = self._strides(name, tensor, sizes)
-            if operation.grouping == "packed" and name != "b":
+            strides = self._strides(operation, name, extents(operation, name, sizes))
+            if operation.grouping == "packed" and ("m" in tensor.axes or name in operation.inputs):
                 strides["g"] = 0
             values |= tensor_values(name, tensor.axes, sizes, strides, self.alignment)
         return values
 
-    def _strides(self, name: str, tensor: Operand, sizes: Mapping[str, int]) -> dict[str, int]:
-        if len(tensor.axes) < 2:
-            return dict.fromkeys(tensor.axes, 1)
-        outer, inner = tuple(tensor.axes)
-        label = {"a": "lda", "b": "ldb"}.get(name, "ldc" if name.startswith("out") else "")
+    def _strides(self, operation: Operation, name: str, sizes: Mapping[str, int]) -> dict[str, int]:
+        """A vector or a scalar is shared by the batch, unless it is a result."""
+        if len(sizes) < 2:
+            return dict.fromkeys(sizes, 1) | {"g": sum(sizes.values()) if name in operation.outputs else 0}
+        outer, inner = sizes
+        label = {"a": "lda", "b": "ldb", "b1": "ldb"}.get(name, "ldc" if name in operation.outputs else "")
         leading = getattr(self, label, None)
         if leading is not None and leading < sizes[inner] and (leading or label == "ldc"):
             raise GemmeryError(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError, unknown
-from gemmery.codegen.spec.expressions import round_up
+from gemmery.codegen.spec.expressions import ceil_div, round_up
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import Target
 
@@ -34,6 +34,19 @@ def check_schedule(schedule: str | None, splits: int | None) -> str | None:
     if splits > 1 and schedule and SCHEDULES[schedule].division != "split_k":
         raise GemmeryError(f"the {schedule} schedule takes no splits; leave them out, or use split_k")
     return schedule or ("split_k" if splits > 1 else None)
+
+
+def check_schedule_limit(operation: Operation, schedule: str | None) -> None:
+    if schedule not in (None, "tiles") and operation.schedule_limit:
+        raise GemmeryError(
+            f"the {schedule} schedule cannot be used: {operation.schedule_limit}; leave schedule and splits out"
+        )
+
+
+def extents(operation: Operation, name: str, sizes: Values) -> dict[str, int]:
+    """A tensor's elements along each of its axes."""
+    block = dict(zip("mnk", operation.scale_block or (), strict=False)) if name in ("sa", "sb") else {}
+    return {axis: ceil_div(sizes[axis], block.get(axis, 1)) for axis in operation.tensors[name].axes}
 
 
 def tensor_values(name: str, axes: str, sizes: Values, strides: Values, address: int) -> dict[str, int]:

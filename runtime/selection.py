@@ -1,7 +1,7 @@
 """Which instances support a problem, and in what order they rank."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError
@@ -18,12 +18,17 @@ class Verdict:
     instance: Record
     reasons: tuple[str, ...]
     estimate: Estimate | None
+    passed_over: str | None = None  # in the first verdict: why the operation has no instance of other schedules
 
     @property
     def supported(self) -> bool:
         return not self.reasons
 
     def __str__(self) -> str:
+        note = f"; split_k and stream_k are passed over: {self.passed_over}" if self.passed_over else ""
+        return self._answer() + note
+
+    def _answer(self) -> str:
         if self.estimate is None:
             return f"{self.instance.name}: refused; it {'; it '.join(self.reasons)}"
         seconds, splits, blocks, *terms = self.estimate
@@ -49,7 +54,10 @@ def judge(records: Iterable[Record], request: Request) -> list[Verdict]:
         elif SCHEDULES[record.schedule].atomic and not request.schedule:
             reasons.append(f"is not repeatable, so it runs only with schedule='{record.schedule}'")
         verdicts.append(Verdict(record, tuple(reasons), None if reasons else estimate(record, request)))
-    return sorted(verdicts, key=_rank)
+    verdicts.sort(key=_rank)
+    if verdicts and (limit := request.operation.schedule_limit):
+        verdicts[0] = replace(verdicts[0], passed_over=limit)
+    return verdicts
 
 
 def _rank(verdict: Verdict) -> tuple[bool, bool, float, str]:

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from gemmery.codegen.formula import Formula, free_names, named_epilogues
 from gemmery.codegen.spec.dtypes import DType
@@ -46,9 +47,9 @@ def parse_dtypes(dtypes: object) -> tuple[DType, DType]:
 
 def parse_scale_block(block: object) -> tuple[int, int, int]:
     sizes = block if isinstance(block, list | tuple) else ()
-    if len(sizes) != 3 or not all(isinstance(size, int) and 0 < size < 2**30 for size in sizes):
+    if len(sizes) != 3 or not all(isinstance(size, Integral) and 0 < int(size) < 2**30 for size in sizes):
         raise GemmeryError(f"scale_block is {block!r}; give the M, N and K of a block, as in (1, 128, 128)")
-    m, n, k = sizes
+    m, n, k = map(int, sizes)
     if k < _LEAST_SCALED_DEPTH or k & (k - 1):
         raise GemmeryError(f"scale_block's K is {k}; use a power of two from {_LEAST_SCALED_DEPTH} up")
     return m, n, k
@@ -171,12 +172,16 @@ def _transforms(
             declared[side] = text.strip(), {name: _kind(name, own[name], DType.F32, AXES[side]) for name in names}
 
     def bound(integer: bool) -> dict[str, Formula]:
-        return {side: bind_transform(side, text, integer, tuple(kinds.items())) for side, (text, kinds) in declared.items()}
+        return {
+            side: bind_transform(side, text, integer, tuple(kinds.items())) for side, (text, kinds) in declared.items()
+        }
 
     exact = a.is_integer and b.is_integer and all(formula.integer_results[0] for formula in bound(True).values())
     wide = DType.I8 if exact else _usual_float(a, b)
     transforms = {
-        side: Transform(formula.text, tuple(declared[side][1][n] for n in formula.names), declared[side][0], formula.names)
+        side: Transform(
+            formula.text, tuple(declared[side][1][n] for n in formula.names), declared[side][0], formula.names
+        )
         for side, formula in bound(exact).items()
     }
     return (wide if "a" in transforms else a, wide if "b" in transforms else b), transforms

@@ -21,7 +21,7 @@ from pydantic import (
 
 from gemmery.codegen.spec.axes import Aligned, Grouping, InstructionKind, PipelineName, ScheduleName, StoreName
 from gemmery.codegen.spec.choices import Count, Pair, Tile
-from gemmery.codegen.spec.definition import define, operand_names, parse_dtypes, parse_layout
+from gemmery.codegen.spec.definition import define, operand_names, parse_dtypes, parse_layout, transform_names
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.codegen.spec.operation import Operation
@@ -60,6 +60,10 @@ def _target_or_generation(name: str) -> str:
     return name if any(name == target.generation for target in TARGETS.values()) else find_target(name).name
 
 
+def _operand_name(key: str) -> str:
+    return key.removeprefix("a_op:").removeprefix("b_op:")
+
+
 def _axis(name: str, other_spelling: str, description: str, default: object = ()) -> Any:
     return Field(default, validation_alias=AliasChoices(name, other_spelling), description=description)
 
@@ -80,7 +84,12 @@ class Spec(BaseModel):
     dtypes: Several[Types] = _axis("dtypes", "dtype", "A's and B's type: 'f16', or 'f16 x i8' where they differ.", ...)
     layouts: Several[Layout] = _axis("layouts", "layout", "r or c for A, B and the output.", ("rcr",))
     epilogue: Several[str | None] = _axis("epilogue", "epilogues", "A named epilogue or a formula.", (None,))
-    operands: Mapping[str, str] = Field({}, description="The epilogue's operands, as in {'bias': 'f16[n]'}.")
+    a_op: Several[str | None] = _axis("a_op", "a_ops", "A formula for each element of A.", (None,))
+    b_op: Several[str | None] = _axis("b_op", "b_ops", "A formula for each element of B.", (None,))
+    operands: Mapping[str, str] = Field(
+        {}, description="The formulas' operands, as in {'bias': 'f16[n]'}. The key 'b_op:bias' holds for b_op alone."
+    )
+    scale_block: Shapes[Tile] = _axis("scale_block", "scale_blocks", "The M, N and K that share a block scale.")
     out_dtype: Several[Type | tuple[Type, ...] | None] = _axis(
         "out_dtype", "out_dtypes", "The output's type; for several results, a list within the list.", (None,)
     )
@@ -108,10 +117,10 @@ class Spec(BaseModel):
     @model_validator(mode="after")
     def _operations_exist(self) -> Self:
         try:
-            used = {name for operation in self.operations() for name in operation.names}
+            used = {name for operation in self.operations() for name in operation.given_names.values()}
         except GemmeryError as error:
             raise ValueError(str(error)) from None
-        if unused := sorted(set(self.operands) - used):
+        if unused := sorted(key for key in self.operands if _operand_name(key) not in used):
             raise ValueError(f"operands: no epilogue reads {unused[0]!r}; use it in the formula, or remove it")
         return self
 
@@ -122,11 +131,15 @@ class Spec(BaseModel):
 
     def operations(self) -> list[Operation]:
         operations = []
-        for (a, b), layout, epilogue, out, grouping in product(
-            self.dtypes, self.layouts, self.epilogue, self.out_dtype, self.groups
-        ):
-            operands = {name: kind for name, kind in self.operands.items() if name in operand_names(epilogue)}
-            operations.append(define(a, b, layout, epilogue, operands, out, grouping))
+        for (a, b), layout, epilogue, a_op, b_op, block, out, grouping in product(
+            self.dtypes, self.layouts, self.epilogue, self.a_op, self.b_op, self.scale_block or (None,),
+            self.out_dtype, self.groups,
+        ):  # fmt: skip
+            read = {*operand_names(epilogue), *transform_names("a", a_op), *transform_names("b", b_op)}
+            operands = {key: kind for key, kind in self.operands.items() if _operand_name(key) in read}
+            operations.append(
+                define(a, b, layout, epilogue, operands, out, grouping, a_op=a_op, b_op=b_op, scale_block=block)
+            )
         return list(dict.fromkeys(operations))
 
     def applies_to(self, target: Target) -> bool:
@@ -149,7 +162,7 @@ def explain(error: ValidationError) -> str:
     if first["type"] == "value_error":
         return f"{field}: {first['msg'].removeprefix('Value error, ')}"
     if first["type"] in ("missing", "too_long", "tuple_type"):
-        return f"{field}: {first['input']!r} is not {'[m, n, k]' if field.startswith('tile') else '[m, n]'}"
+        return f"{field}: {first['input']!r} is not {'[m, n, k]' if field.startswith(('tile', 'scale')) else '[m, n]'}"
     return f"{field}: {first['input']!r} is wrong; {first['msg'][0].lower()}{first['msg'][1:]}"
 
 

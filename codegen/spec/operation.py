@@ -87,6 +87,11 @@ class Operation:
         gatherer = self.formula.norm or ("a reduction" if self.reduces else None)
         return gatherer and f"{gatherer} needs each tile's finished sums in one block, so it runs only with `tiles`"
 
+    def frame(self, name: str) -> str:
+        """The rows and columns of the matrix to which a tensor belongs: "mk", "kn" or "mn"."""
+        sides = (side for side in AXES if name in (side, f"{side}1", f"s{side}", *self.side_inputs(side)))
+        return AXES.get(next(sides, ""), "mn")
+
     def transform(self, side: str) -> Transform | None:
         return self.a_op if side == "a" else self.b_op
 

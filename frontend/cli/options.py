@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -31,6 +32,9 @@ TargetName = Annotated[str | None, Option("--target", help="As gfx942. Default: 
 Dtype = Annotated[str, Option("--dtype", help="A's and B's type, or each one's as in 'f16 x i8'.")]
 Layout = Annotated[str, Option("--layout", help="r or c for A, B and the output.")]
 Epilogue = Annotated[str | None, Option("--epilogue", help="A named epilogue, or a formula as 'relu(acc + bias)'.")]
+AOp = Annotated[str | None, Option("--a-op", help="A formula for each element of A, as 'a * scale'.")]
+BOp = Annotated[str | None, Option("--b-op", help="A formula for each element of B, as '(b - zero) * scale'.")]
+ScaleBlock = Annotated[str | None, Option("--scale-block", metavar="MxNxK", help="Block scales, as 1x128x128.")]
 Operands = Annotated[
     list[str] | None, Option("--operand", metavar="NAME=DECL", help="An operand, as 'bias=f16[n]'. May be repeated.")
 ]
@@ -56,6 +60,12 @@ def parse_operands(declarations: Iterable[str] | None) -> dict[str, str]:
 
 def parse_out_dtypes(text: str | None) -> list[str] | None:
     return text.split(",") if text else None
+
+
+def parse_scale_block(text: str | None) -> list[int] | None:
+    if text is not None and not re.fullmatch(r"\d+[x,]\d+[x,]\d+", text):
+        raise GemmeryError(f"--scale-block {text!r} is not MxNxK; write it as 1x128x128")
+    return [int(size) for size in re.split("[x,]", text)] if text else None
 
 
 def sole_target(catalog: Catalog) -> str:

@@ -54,7 +54,10 @@ def select(
     layout: options.Layout = "rcr",
     target: options.TargetName = None,
     epilogue: options.Epilogue = None,
+    a_op: options.AOp = None,
+    b_op: options.BOp = None,
     operands: options.Operands = None,
+    scale_block: options.ScaleBlock = None,
     out_dtype: options.OutDtype = None,
     lda: options.Leading = None,
     ldb: options.Leading = None,
@@ -72,6 +75,7 @@ def select(
     catalog = Catalog(path)
     problem = Problem(
         m, n, k, target=target or options.sole_target(catalog), dtype=dtype, layout=layout, epilogue=epilogue,
+        a_op=a_op, b_op=b_op, scale_block=options.parse_scale_block(scale_block),
         operands=options.parse_operands(operands), out_dtype=options.parse_out_dtypes(out_dtype),
         lda=lda, ldb=ldb, ldc=ldc, alignment=alignment, batch=batch, groups=groups, packed=packed,
         schedule=schedule, splits=splits,
@@ -93,6 +97,7 @@ def _judgement(verdict: Verdict) -> dict[str, object]:
         "name": verdict.instance.name,
         "supported": verdict.supported,
         "reasons": verdict.reasons,
+        "passed_over": verdict.passed_over,
         "splits": estimate and estimate.splits,
         "modelled_seconds": estimate and estimate.seconds,
     }

@@ -102,7 +102,10 @@ def profile(
     layout: options.Layout = "rcr",
     target: Annotated[str | None, Option(help="As gfx942. Default: the device's, or the catalog's.")] = None,
     epilogue: options.Epilogue = None,
+    a_op: options.AOp = None,
+    b_op: options.BOp = None,
     operands: options.Operands = None,
+    scale_block: options.ScaleBlock = None,
     out_dtype: options.OutDtype = None,
     lda: options.Leading = None,
     ldb: options.Leading = None,
@@ -121,6 +124,7 @@ def profile(
     on = _device(target, device) if target or device else _usual_device(catalog)
     problem = Problem(
         m, n, k, target=on.target.name, dtype=dtype, layout=layout, epilogue=epilogue,
+        a_op=a_op, b_op=b_op, scale_block=options.parse_scale_block(scale_block),
         operands=options.parse_operands(operands), out_dtype=options.parse_out_dtypes(out_dtype),
         lda=lda, ldb=ldb, ldc=ldc, alignment=alignment, batch=batch, groups=groups, packed=packed,
         schedule=schedule, splits=splits, compute_units=on.compute_units,

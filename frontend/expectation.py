@@ -1,0 +1,139 @@
+"""What an operation should give on a trial's data, and how far from that a right kernel may be.
+
+Every value is carried in f64 with a bound on a kernel's error in it. The data of a plain multiply makes each sum exact,
+so its bound is 0.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmery.codegen.formula import Formula, convert, evaluate
+from gemmery.codegen.formula.lowering import CENTRE, SPREAD, norm_input, per_element
+from gemmery.codegen.formula.tree import NAME, Kind, Node, Tree
+from gemmery.codegen.spec.operation import Operation, product_names
+
+Array = np.ndarray[Any, Any]
+_FORMULA_ERROR = 1e-5  # of f32 arithmetic and the fast functions, relative to a typical result
+_F32_STEP = 2.0**-23  # matrix units may truncate, so a sum can be out by a whole step rather than half of one
+_EXACT = np.zeros(())
+
+
+class Bounded(NamedTuple):
+    value: Array  # f64 or i64
+    error: Array = _EXACT
+
+
+def expect(operation: Operation, data: Mapping[str, Array]) -> dict[str, Bounded]:
+    """Each output before its rounding. Inputs broadcast to [batch, rows, columns]; `sa` has as many rows as A."""
+    with np.errstate(all="ignore"):
+        values = {name: Bounded(_widened(data[name])) for name in operation.inputs}
+        left = _factor(operation, "a", data["a"], data)
+        for product, name in zip(product_names(operation.products), ("b", "b1"), strict=False):
+            values[product] = _product(operation, left, _factor(operation, "b", data[name], data))
+        return dict(zip(operation.outputs, _epilogue(operation.formula, values), strict=True))
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(np.int64 if values.dtype.kind == "i" else np.float64)
+
+
+def _factor(operation: Operation, side: str, stored: Array, data: Mapping[str, Array]) -> Bounded:
+    """A or B, transformed, rounded and scaled. An element near a tie may round either way."""
+    factor = Bounded(stored.astype(np.float64))
+    if operation.transform(side):
+        formula, dtype = operation.side_formula(side), operation.factors[side == "b"]
+        values = {name: Bounded(_widened(data[name])) for name in operation.side_inputs(side)}
+        ((exact, error),) = _elementwise(formula, formula.tree, values | {side: Bounded(_widened(stored))})
+        low, value, high = (convert(exact + sign * error, dtype).astype(np.float64) for sign in (-1, 0, 1))
+        factor = Bounded(value, np.maximum(high - value, value - low))
+    if operation.scale_block:
+        _, block_n, block_k = operation.scale_block
+        rows, columns = (np.arange(size) for size in stored.shape[-2:])
+        at = (rows, columns // block_k) if side == "a" else (rows // block_k, columns // block_n)
+        scale = data[f"s{side}"][:, at[0][:, None], at[1]]
+        factor = Bounded(factor.value * scale, factor.error * np.abs(scale))
+    return factor
+
+
+def _product(operation: Operation, left: Bounded, right: Bounded) -> Bounded:
+    exact = left.value @ right.value
+    if operation.accumulator.is_integer:
+        return Bounded(exact.astype(np.int64))
+    if not (operation.a_op or operation.b_op or operation.scale_block):
+        return Bounded(exact)
+    a, b = np.abs(left.value), np.abs(right.value)
+    summing = _summing_error(a.shape[-1])
+    return Bounded(exact, (a + left.error) @ (b + right.error) * (1 + summing) - a @ b)
+
+
+def _summing_error(count: int) -> float:
+    """Of `count` terms in f32, relative to the sum of their magnitudes. Roundings add up as a random walk."""
+    return (math.sqrt(count) + 4) * _F32_STEP
+
+
+def _epilogue(formula: Formula, values: Mapping[str, Bounded]) -> list[Bounded]:
+    if formula.norm:
+        (x,) = _elementwise(formula, norm_input(formula.tree), values)
+        values = {**values, **_statistics(x, centred=formula.norm == "layernorm")}
+    shape = np.broadcast_shapes(*(each.value.shape for each in values.values()))
+    nodes = (formula.tree.nodes[result] for result in formula.tree.results)
+    return [
+        _reduced(formula, node, each, shape) if node.fold else each
+        for node, each in zip(nodes, _elementwise(formula, per_element(formula.tree), values), strict=True)
+    ]
+
+
+def _elementwise(formula: Formula, tree: Tree, values: Mapping[str, Bounded]) -> list[Bounded]:
+    """A result's error is that of its own arithmetic, and what each input's error moves it by."""
+    part = replace(formula, tree=tree, kinds=formula.kinds_of(tree))
+    exact = {name: each.value for name, each in values.items()}
+    results = evaluate(part, exact)
+    errors = [
+        _arithmetic_error(result) if tree.nodes[index].args else _EXACT
+        for index, result in zip(tree.results, results, strict=True)
+    ]
+    for name, (value, error) in values.items():
+        if error.any():
+            ends = zip(*(evaluate(part, exact | {name: value + sign * error}) for sign in (-1, 1)), strict=True)
+            errors = [own + _farthest(result, *moved) for own, result, moved in zip(errors, results, ends, strict=True)]
+    return list(map(Bounded, results, errors))
+
+
+def _arithmetic_error(result: Array) -> Array:
+    if result.dtype.kind != "f":
+        return _EXACT
+    finite = np.abs(result[np.isfinite(result)])
+    return np.asarray(
+        np.nan_to_num(_FORMULA_ERROR * (np.abs(result) + (finite.mean() if finite.size else 0)), posinf=0)
+    )
+
+
+def _farthest(exact: Array, *moved: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.fmax.reduce([np.abs(each - exact) for each in moved]), posinf=np.inf))
+
+
+def _statistics(x: Bounded, centred: bool) -> dict[str, Bounded]:
+    def mean(values: Array) -> Array:
+        return np.asarray(np.broadcast_to(values, x.value.shape).mean(-1, keepdims=True))
+
+    summing = _summing_error(x.value.shape[-1])
+    centre = Bounded(mean(x.value), mean(x.error + summing * np.abs(x.value))) if centred else Bounded(_EXACT)
+    spread = mean((x.value - centre.value) ** 2)
+    shift = np.sqrt(mean(x.error**2)) + centre.error  # of the deviations, as a root mean square
+    return {CENTRE: centre, SPREAD: Bounded(spread, shift * (2 * np.sqrt(spread) + shift) + summing * spread)}
+
+
+def _reduced(formula: Formula, node: Node, x: Bounded, shape: tuple[int, ...]) -> Bounded:
+    """The operator's roundings are charged to the terms, which are then moved together, and together away from 0."""
+    tree = Tree((Node(NAME, text="x"), replace(node, args=(0,))), (1,))
+    alone = replace(formula, tree=tree, kinds=(Kind.F32, Kind.F32))
+    terms = np.broadcast_to(x.value, shape).astype(np.float64)
+    count = shape[-1 if alone.result_axes == ("m",) else -2]
+    error = np.nan_to_num(x.error + _summing_error(count) * np.abs(terms), posinf=0)
+    moves = (0, error, -error, error * np.sign(terms), -error * np.sign(terms))
+    exact, *moved = (evaluate(alone, {"x": terms + move})[0] for move in moves)
+    return Bounded(exact, _farthest(exact, *moved))

@@ -113,6 +113,10 @@ def _hopper(instance: Instance) -> list[Constants]:
         ),
         _line("threads for which one frees a stage", RELEASERS=32 if geometry.converts or geometry.staged else 128),
         _line("whether consumers take tiles in turn", PINGPONG=instance.pingpong),
+        _line(
+            "whether one then passes over the other's operands",
+            SKIPS_UNSEEN=instance.pingpong and bool(geometry.staged),
+        ),
         _line("whether tensor maps come from a table", MAPS_IN_MEMORY=operation.grouping == "list"),
     ]
 

@@ -56,6 +56,8 @@ def _fitting(record: Record, m: int, n: int, k: int, batch: int) -> Values:
     """The least aligned problem near this one that the instance supports."""
     sizes = {"m": m, "n": n, "k": k, "batch": batch}
     for axis in "mnk":
+        floors = (re.fullmatch(rf"{axis} > (\d+)", rule.condition) for rule in record.rules)
+        sizes[axis] += sum(int(floor[1]) for floor in floors if floor and sizes[axis] <= int(floor[1]))
         limits = (re.fullmatch(rf"{axis} <= (\d+)", rule.condition) for rule in record.rules)
         sizes[axis] = min([sizes[axis], *(max(int(limit[1]) - _RAGGED, 1) for limit in limits if limit)])
         conditions = [rule.condition for rule in record.rules if rule.condition.startswith(f"{axis} %")]

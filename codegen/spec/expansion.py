@@ -1,8 +1,9 @@
 """From a spec to its instances: the axes that it sets, over the target's default space for those that it leaves out."""
 
 import functools
+import math
 import tomllib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
@@ -23,6 +24,7 @@ from gemmery.codegen.spec.targets import Target
 Point = Mapping[str, Any]  # one value on each axis
 _AXES = ("instruction", "pipeline", "schedule", "store", "aligned", "pingpong", "instruction_shape", "waves")
 _AXES_OF_A_TILE = ("instruction_shape", "waves", "cluster", "stages", "pingpong")
+_SIZES = ((16, 64), (64, 128), (128, 128))
 _USUAL = {"schedule": "tiles", "aligned": "all", "pingpong": False}
 
 
@@ -46,6 +48,8 @@ def expand(specs: Iterable[Spec], target: Target) -> Expansion:
             _add(part, target, operation, dict(zip(given, values, strict=True)))
         if not part.instances:
             raise GemmeryError(f"the spec has no instance for {target.name}: {next(iter(part.dropped))}")
+        if spec.compact:
+            part.instances = {one.name: one for one in _three_sizes(part.instances.values())}
         whole.instances = part.instances | whole.instances
         whole.dropped += part.dropped
         operations |= dict.fromkeys(instance.operation for instance in part.instances.values())
@@ -55,6 +59,24 @@ def expand(specs: Iterable[Spec], target: Target) -> Expansion:
         whole.instances[general.name] = general
     whole.instances = dict(sorted(whole.instances.items()))
     return whole
+
+
+def _three_sizes(instances: Iterable[Instance]) -> Iterator[Instance]:
+    """For each operation, the plainest instances whose tiles are nearest to a skinny, a medium and a large one."""
+    by_operation = defaultdict(list)
+    for instance in instances:
+        by_operation[instance.operation].append(instance)
+
+    def distance(instance: Instance, size: tuple[int, int]) -> tuple[object, ...]:
+        special = instance.schedule != "tiles" or instance.geometry.holds_rows or instance.geometry.cluster_size > 1
+        away = sum(
+            weight * abs(math.log2(own / wanted))
+            for weight, own, wanted in zip((2, 1), instance.tile, size, strict=False)
+        )
+        return instance.aligned != "all", special, away
+
+    for family in by_operation.values():
+        yield from (min(family, key=functools.partial(distance, size=size)) for size in _SIZES)
 
 
 def default_instances(target: Target, operation: Operation, **given: object) -> list[Instance]:

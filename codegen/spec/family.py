@@ -96,6 +96,8 @@ class Spec(BaseModel):
     groups: Several[Grouping] = Field(("none",), description="'packed' or 'list' for a grouped GEMM.")
     targets: Several[TargetName] = _axis("targets", "target", "The only targets or generations to which this applies.")
 
+    compact: bool = Field(False, description="Whether to keep only a skinny, a medium and a large instance.")
+
     instruction: Several[InstructionKind] = _axis("instruction", "instructions", "The kind of instruction.")
     instruction_shape: Several[str] = _axis("instruction_shape", "instruction_shapes", "'16x16' or '32x32x8'.")
     pipeline: Several[PipelineName] = _axis("pipeline", "pipelines", "How K tiles reach the instruction.")

@@ -38,7 +38,7 @@ DEVICE void consume(Sums& sums, Ring& ring, const Tile& tile, int first, int ste
   const Converter<Left> converter(tile, wave);
   for (int step = first; step < first + steps; ++step, ring.advance()) {
     const int depth = lesser<i64>(tile.k - i64(step) * TILE_K, TILE_K);
-    ring.full().wait(ring.phase);
+    ring.wait_until_full();
     UNROLL for (int turn = 0; turn < PRODUCTS * ROW_ATOMS; ++turn) {
       const int p = turn / ROW_ATOMS, i = turn % ROW_ATOMS;
       const char* stage = lds + ring.index * BUFFER_BYTES + p * Left::COPY_BYTES;

@@ -2,7 +2,7 @@
 DEVICE void consume(Sums& sums, Ring& ring, const Tile&, int, int steps, u32 first_row, const Wave&) {
   Ring previous = ring;
   for (int step = 0; step < steps; ++step) {
-    ring.full().wait(ring.phase);
+    ring.wait_until_full();
     wgmma_begin();
     UNROLL for (u32 k = 0; k < TILE_K; k += PART_K)
       UNROLL for (int p = 0; p < PRODUCTS; ++p)

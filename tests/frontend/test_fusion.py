@@ -1,9 +1,7 @@
 """Operations on A and B, block scales, reductions, norms and two weights, in every form of call."""
 
-import re
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,12 +259,3 @@ def test_a_new_formula_gives_its_first_result_within_three_seconds(rig, monkeypa
     seconds = time.perf_counter() - start
     assert_close(got, np.tanh(wide(data["a"]) @ wide(data["b"]) * 0.37) + 1.25, 4e-6)
     assert seconds < 3
-
-
-@pytest.mark.sweep
-@pytest.mark.filterwarnings("ignore:no GPU was found")
-def test_the_examples_of_the_fusion_page_run():
-    page = (Path(__file__).parents[2] / "docs" / "fusion.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

@@ -45,8 +45,8 @@ def home(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(home, monkeypatch, capsys):
-    monkeypatch.chdir(home)
+def bare_cli(monkeypatch, capsys):
+    """The command alone, which needs no AMD compiler."""
     monkeypatch.setenv("COLUMNS", "40")
 
     def run(command):
@@ -56,6 +56,12 @@ def cli(home, monkeypatch, capsys):
         return Result(stopped.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def cli(bare_cli, home, monkeypatch):
+    monkeypatch.chdir(home)
+    return bare_cli
 
 
 @pytest.fixture
@@ -195,8 +201,8 @@ def test_profile_without_a_catalog_compiles_into_the_cache(cli):
 
 
 @pytest.mark.gpu
-def test_profile_on_a_gpu_puts_the_fastest_last(cli):
-    results = json.loads(cli("profile -m 512 -n 512 -k 512 --schedule tiles --json").out)
+def test_profile_on_a_gpu_puts_the_fastest_last(bare_cli):
+    results = json.loads(bare_cli("profile -m 512 -n 512 -k 512 --schedule tiles --json").out)
     seconds = [result["seconds"] for result in results]
     assert seconds == sorted(seconds, reverse=True)
     assert results[-1]["tflops"] == pytest.approx(2 * 512**3 / seconds[-1] / 1e12)

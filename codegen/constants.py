@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gemmery.codegen.spec.access import REDUCE_RUN, has_lines, has_whole_runs, slot_words
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.contract import LINE_BLOCKS, LINE_THREADS, REDUCE_THREADS, is_persistent
+from gemmery.codegen.spec.copies import COPY_CHUNKS, COPY_THREADS
 from gemmery.codegen.spec.fit_hopper import BARRIER_BYTES, COUNTED_GROUPS, RING_BARRIERS, counts_groups
 from gemmery.codegen.spec.fit_hopper_store import box_offsets
 from gemmery.codegen.spec.fit_tiled import STACK_PADDING
@@ -65,6 +66,8 @@ def constants_of(instance: Instance) -> list[Constants]:
     if schedule.has_partials or has_lines(instance, geometry):
         words = slot_words(instance, geometry)
         lines.append(_line("a tile's slot in the workspace, and a run in it", SLOT_WORDS=words, REDUCE_RUN=REDUCE_RUN))
+    if instance.aligned == "copied":
+        lines.append(_line("the kernel that copies matrices", COPY_THREADS=COPY_THREADS, COPY_CHUNKS=COPY_CHUNKS))
     if norm := instance.operation.formula.norm:
         lines.append(_line("whether the norm takes off the mean", CENTRED=norm == "layernorm"))
     if block := instance.operation.scale_block:
@@ -105,13 +108,19 @@ def _tiled(instance: Instance) -> list[Constants]:
 def _hopper(instance: Instance) -> list[Constants]:
     geometry, operation = instance.geometry, instance.operation
     table = _line("groups whose tiles are counted in LDS", COUNTED_GROUPS=COUNTED_GROUPS)
+    table_bytes, scale_bytes = 4 * COUNTED_GROUPS * counts_groups(instance), 4 * (geometry.rows + geometry.cols)
+    scales_offset = geometry.lds_bytes - BARRIER_BYTES - table_bytes - geometry.stages * scale_bytes
     return [
         *([table] if counts_groups(instance) else []),
+        *([_line("where the stages' scales lie", SCALES_OFFSET=scales_offset)] if operation.scale_block else []),
         _line("the ring of K tiles", STAGES=geometry.stages, BARRIER_OFFSET=geometry.lds_bytes - BARRIER_BYTES),
         _line(
             "warpgroups that multiply; one wgmma's depth", CONSUMERS=geometry.consumers, PART_K=geometry.instruction.k
         ),
-        _line("threads for which one frees a stage", RELEASERS=32 if geometry.converts or geometry.staged else 128),
+        _line(
+            "threads for which one frees a stage",
+            RELEASERS=32 if geometry.converts or geometry.staged or operation.scale_block else 128,
+        ),
         _line("whether consumers take tiles in turn", PINGPONG=instance.pingpong),
         _line(
             "whether one then passes over the other's operands",

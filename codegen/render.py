@@ -14,6 +14,7 @@ from gemmery.codegen.spec.access import MATRICES, access_of, has_lines, has_whol
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.banks import lds_layout
 from gemmery.codegen.spec.contract import problem_arguments
+from gemmery.codegen.spec.copies import copied_matrices
 from gemmery.codegen.spec.expressions import as_cpp
 from gemmery.codegen.spec.fit_hopper import counts_groups
 from gemmery.codegen.spec.fit_hopper_store import box_offsets
@@ -135,7 +136,8 @@ def _arguments(instance: Instance) -> dict[str, object]:
         "problem_fields": fields(problem_arguments(instance, instance.geometry)),
         "problems_fields": parameters[:schedule_start],
         "row_fields": fields(launch.row),
-        "schedule_fields": [field.name for field in parameters[schedule_start:] if field.name != "workspace"],
+        "schedule_fields": [field.name for field in parameters[schedule_start:] if field.declared == "u32"],
+        "copied": {name: operation.tensors[name] for name in copied_matrices(instance)},
     }
 
 
@@ -185,8 +187,10 @@ def _epilogue(instance: Instance) -> dict[str, object]:
         {**pieces._asdict(), "reducer": reducer, "struct": f"Reducer{index}"}
         for pieces, (index, reducer) in zip(pieces_of(instance, geometry), reducers(formula).items(), strict=True)
     ]
-    extras = {"early": geometry.loads_early, "workspace": operation.reduces, "boxes": instance.store == "tma"}
+    by_tma = instance.store == "tma"
+    extras = {"early": geometry.loads_early, "workspace": operation.reduces, "columns": by_tma, "boxes": by_tma}
     extras["ring"] = bool(geometry.staged)
+    vectors = {name: kind for name, kind in operation.inputs.items() if kind.axes == geometry.col_axis}
     return {
         "functions": formula.functions.union(*(each.functions for each in transforms)),
         "code": emit(formula),
@@ -196,6 +200,7 @@ def _epilogue(instance: Instance) -> dict[str, object]:
             for name, integer in zip(operation.outputs, formula.integer_results, strict=True)
         },
         "loaded": {name: operand for name, operand in operation.inputs.items() if operand.axes},
+        "column_vectors": vectors if by_tma and has_whole_runs(instance, geometry) else {},
         "full_outputs": full_outputs_of(operation),
         "reductions": reductions,
         "norm": formula.norm,

@@ -58,6 +58,8 @@ def _extent(record: Record, request: Request) -> tuple[int, int]:
 def _estimate(record: Record, request: Request, splits: int) -> Estimate:
     operation, target, units = request.operation, request.target, request.units
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = record.tile, record.cluster
+    if cluster_m * cluster_n > 2:
+        units = max(units * 10 // 11, 1)  # large clusters leave some units over
     schedule, pipeline, clock = SCHEDULES[record.schedule], PIPELINES[record.pipeline], target.clock_ghz * 1e9
     tiles, steps = _extent(record, request)
     splits, b_bytes = min(splits, steps), operation.b.size * operation.products
@@ -106,8 +108,15 @@ def _estimate(record: Record, request: Request, splits: int) -> Estimate:
         filled = min(tile_m, max(group["m"] for group in request.groups))
         partial_bytes = partials * filled * tile_n * 4
         reduction = _REDUCE_SECONDS + partial_bytes / (units * _L2_BYTES_PER_CLOCK * clock)
-    elif operation.formula.norm and len(record.launch.steps) > 1:
+    elif any(step.kernel == "normalise" for step in record.launch.steps):
         reduction = _REDUCE_SECONDS + tiles * tile_m * tile_n * 8 / (target.memory_gb_per_s * 1e9)
+
+    if record.aligned == "copied":
+        inputs = sum(
+            group["batch"] * group["k"] * (group["m"] * operation.a.size + group["n"] * b_bytes)
+            for group in request.groups
+        )
+        reduction += _REDUCE_SECONDS + 2 * inputs / (target.memory_gb_per_s * 1e9)
 
     # Neither bound is ever quite hidden by the other, which also breaks ties between instances at the same floor.
     busy = main_loop + stores

@@ -1,11 +1,12 @@
 """Launching an instance by its record."""
 
 import ctypes
+import math
 import struct
 from collections.abc import Mapping, Sequence
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.expressions import evaluate, round_up
+from gemmery.codegen.spec.expressions import Evaluator, evaluate, evaluator, round_up
 from gemmery.codegen.spec.record import ARGUMENT_BYTES, Argument, Record, argument_offsets
 from gemmery.runtime.devices.base import Device, Dispatch, Image, TensorMap
 from gemmery.runtime.request import Request, Values
@@ -13,6 +14,13 @@ from gemmery.runtime.request import Request, Values
 Live = Mapping[str, float]  # what may change from call to call: addresses, and scalars that go by value
 _FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f", "map": "128s"}
 _WORKSPACE_ALIGNMENT = 128
+
+
+def _address(text: str, planned: Values) -> Evaluator:
+    """A tensor map's address, from a call's live values."""
+    if text.isidentifier():
+        return evaluator(text)
+    return lambda live: evaluate(text, {"workspace": 0, **planned, **live})
 
 
 class _Packer:
@@ -23,14 +31,14 @@ class _Packer:
         self.size = round_up(end, max(ARGUMENT_BYTES[argument.type] for argument in arguments))
         layout, self._fixed = "<", list[object]()
         self._live: list[tuple[int, str]] = []
-        self._maps: list[tuple[int, str, TensorMap]] = []
+        self._maps: list[tuple[int, Evaluator, TensorMap]] = []
         for position, (argument, offset) in enumerate(zip(arguments, self.offsets, strict=True)):
             layout += f"{offset - struct.calcsize(layout)}x{_FORMATS[argument.type]}"
             if box := argument.map:
                 sizes, strides = (tuple(evaluate(text, values) for text in part) for part in (box.sizes, box.strides))
                 tensor_map = TensorMap(box.element_bytes, sizes, strides, box.box, box.swizzle_bytes)
                 if all(sizes):  # an empty tensor has no valid map, and no tile reads it
-                    self._maps.append((position, argument.value, tensor_map))
+                    self._maps.append((position, _address(argument.value, values), tensor_map))
                 self._fixed.append(b"")
             elif argument.type == "pointer" or argument.name.endswith("_value"):
                 self._live.append((position, argument.value))
@@ -43,8 +51,8 @@ class _Packer:
         values = self._fixed.copy()
         for position, name in self._live:
             values[position] = live.get(name, 0)
-        for position, name, tensor_map in self._maps:
-            values[position] = self._encode(tensor_map, int(live[name]))
+        for position, address, tensor_map in self._maps:
+            values[position] = self._encode(tensor_map, address(live))
         return self._pack(*values)
 
 
@@ -64,6 +72,10 @@ class Runner:
         else:
             values["tiles"] = evaluate(launch.tiles, values)
         values |= {"units": request.units, "splits": int(splits)}
+        if any("clusters" in text for _, text in launch.definitions):
+            main = next(step for step in launch.steps if step.kernel == "gemm")
+            one = Dispatch(main.kernel, math.prod(record.cluster), main.threads, main.dynamic_lds, ())
+            values["clusters"] = device.resident_clusters(record.build.sha256, image, one)
         for name, text in launch.definitions:
             values[name] = evaluate(text, values)
 

@@ -75,7 +75,7 @@ def unit_axis(choices: Choices, geometry: Geometry, name: str) -> str | None:
     if name in ("sa", "sb"):
         return None
     if name in MATRICES:
-        fixed = choices.aligned != "none"
+        fixed = choices.aligned in ("all", "inputs")
     else:
         fixed = has_map(choices, geometry, name) or access_of(choices, geometry, name) == "WIDE"
     return choices.operation.tensors[name].axes[-1] if fixed else None

@@ -6,7 +6,7 @@ InstructionKind = Literal["mfma", "wmma", "dot", "dpp", "mma", "wgmma"]
 PipelineName = Literal["single", "prefetch", "double", "interleaved", "direct_lds", "skip_b_lds", "wavelet", "tma"]
 ScheduleName = Literal["tiles", "split_k", "split_k_atomic", "stream_k", "stream_k_atomic"]
 StoreName = Literal["direct", "shuffle", "tma"]
-Aligned = Literal["all", "inputs", "none"]
+Aligned = Literal["all", "inputs", "copied", "none"]
 Grouping = Literal["none", "packed", "list"]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gemmery.codegen.spec.access import MATRICES, REDUCE_RUN, has_lines, has_map, side_of, slot_words, unit_axis
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.choices import Choices
+from gemmery.codegen.spec.copies import COPY_CHUNKS, COPY_THREADS, Copy, copied_matrices, copy_definitions, copy_of
 from gemmery.codegen.spec.expressions import ceil_div
 from gemmery.codegen.spec.geometry import Geometry
 from gemmery.codegen.spec.operation import Operand
@@ -24,9 +25,10 @@ def is_persistent(choices: Choices) -> bool:
 
 def launch_of(choices: Choices, geometry: Geometry) -> Launch:
     schedule, hopper, cluster = SCHEDULES[choices.schedule], choices.pipeline == "tma", geometry.cluster_size
-    at_once = f"max(units * {geometry.resident} // {cluster}, 1)"
-    # How many large clusters fit at once depends on how the card's SMs are grouped, so the hardware deals those out.
-    most = at_once if hopper and cluster <= 2 else MOST_BLOCKS if is_persistent(choices) else INT_MAX
+    fitting = f"units * {geometry.resident} // {cluster}"
+    # SMs come in pairs, but how many larger clusters fit depends on how this very card groups them.
+    at_once = f"max({fitting if cluster <= 2 else f'min({fitting}, clusters)'}, 1)"
+    most = at_once if hopper else MOST_BLOCKS if is_persistent(choices) else INT_MAX
     definitions = {"steps": f"max(ceil_div(k, {choices.tile[2]}), 1)"}
     if schedule.division == "split_k":
         definitions["splits"] = f"max(min(min(splits, steps), {MOST_BLOCKS} // tiles), 1)"
@@ -54,8 +56,16 @@ def launch_of(choices: Choices, geometry: Geometry) -> Launch:
         kernel = "combine" if choices.operation.reduces else "normalise"
         steps.append(Step(kernel, f"tiles * {cluster * LINE_BLOCKS}", LINE_THREADS, 0, hopper))
         workspace = f"tiles * {slot_bytes}"
+    copied = copied_matrices(choices)
+    if copied:
+        definitions |= copy_definitions(choices, workspace)
+        workspace = "end"
+        blocks_of = " + ".join(f"ceil_div({name}_chunks, {COPY_THREADS * COPY_CHUNKS})" for name in copied)
+        steps.insert(0, Step("copy", blocks_of, COPY_THREADS, 0, overlap=True))
     if len(steps) > 1:
         shared.append(Argument("workspace", "pointer", "workspace"))
+    parts = (f"{name}_{part}" for name in copied for part in ("chunks", "pitch", "at"))
+    shared += [Argument(name, "i64", name) for name in parts]
 
     problem, row = problem_arguments(choices, geometry), tuple[Argument, ...]()
     if choices.operation.grouping == "list":
@@ -81,7 +91,7 @@ def problem_arguments(choices: Choices, geometry: Geometry) -> tuple[Argument, .
     arguments += [Argument(size, "i64", size) for size in ("m", "n", "k", "batch")]
     for name, tensor in operation.tensors.items():
         axes = ["g"]
-        if not (hopper and name in MATRICES):
+        if not (hopper and name in MATRICES) or choices.aligned == "copied":
             arguments.append(Argument(name, "pointer", name))
             axes += [axis for axis in tensor.axes if axis != unit_axis(choices, geometry, name)]
         arguments += [Argument(f"{name}_{axis}", "i64", f"{name}_{axis}") for axis in axes]
@@ -104,13 +114,15 @@ def _maps(choices: Choices, geometry: Geometry) -> Iterator[Argument]:
             box = (geometry.strip[1], geometry.rows)
         else:
             box = geometry.strip[::-1] if tensor.axes[-1] == geometry.col_axis else geometry.strip
-        yield _map(name, tensor, box)
+        yield _map(name, tensor, box, copy_of(choices, name) if name in copied_matrices(choices) else None)
 
 
-def _map(name: str, tensor: Operand, box: tuple[int, int]) -> Argument:
+def _map(name: str, tensor: Operand, box: tuple[int, int], copy: Copy | None) -> Argument:
     size, outer, inner = tensor.dtype.size, tensor.axes[0], tensor.axes[1]
     # TMA takes no stride of 0, so a tensor that the whole batch shares is a batch of one.
     sizes = (inner, outer, f"1 + (batch - 1) * ({name}_g != 0)")
-    strides = (f"{name}_{outer} * {size}", f"max({name}_g * {size}, 16)")
+    address, *strides = copy or (name, f"{name}_{outer} * {size}", f"max({name}_g * {size}, 16)")
     line = box[0] * size
-    return Argument(f"{name}_map", "map", name, Map(size, sizes, strides, (*box, 1), line if line > 16 else 0))
+    return Argument(
+        f"{name}_map", "map", address, Map(size, sizes, tuple(strides), (*box, 1), line if line > 16 else 0)
+    )

@@ -156,16 +156,20 @@ def _space(target: Target, operation: Operation, kind: str) -> Iterator[Point]:
             for m, n, k_bytes in shared.pop("tiles"):
                 point = {**_USUAL, **shared, "instruction": kind, "tile": (m, n, k_bytes // element.size)}
                 point = {axis: tuple(value) if isinstance(value, list) else value for axis, value in point.items()}
+                if point["aligned"] == "copied" and operation.grouping == "list":
+                    point["aligned"] = "inputs"
                 if point["schedule"] == "tiles" or not operation.schedule_limit:
-                    yield _adapted(point, operation)
+                    yield _adapted(point, target, operation)
 
 
-def _adapted(point: dict[str, Any], operation: Operation) -> Point:
+def _adapted(point: dict[str, Any], target: Target, operation: Operation) -> Point:
     """The spaces are written for a plain GEMM. This is the nearest point that suits what else the operation does."""
     m, n, k = point["tile"]
     hopper = point["instruction"] == "wgmma"
     if operation.products == 2:
         n //= 2 if n >= 128 else 1
+    if (operation.a_op or operation.b_op or operation.scale_block) and target.generation.startswith("rdna"):
+        m = min(m, 64)  # their temporaries would not fit RDNA's registers beside a larger tile's sums
     if operation.scale_block:
         k = min(k, operation.scale_block[2])
         if point["pipeline"] == "interleaved":

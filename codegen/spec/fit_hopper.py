@@ -11,7 +11,7 @@ RING_BARRIERS = 2 * _MOST_STAGES + 2
 BARRIER_BYTES = 8 * (RING_BARRIERS + 2 * 16)  # the ring's, and two for each warp that exchanges a norm's statistics
 COUNTED_GROUPS = 512
 # By the number of consumers: the registers that the producer keeps and that each consumer gets.
-# With one or four, the producer is a single warp and all have the same.
+# With one or four, the producer is only the warps that it needs, and all have the same.
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
 _UNSPLIT_REGISTERS = {1: 255, 4: 96}
 
@@ -21,7 +21,7 @@ def fit_hopper(choices: Choices) -> Geometry:
     if choices.pipeline != "tma":
         raise UnworkableError("pipeline", f"wgmma is fed only by tma; for {choices.pipeline} use the mma instruction")
     if choices.aligned == "none":
-        raise UnworkableError("aligned", "tma loads only aligned inputs; use 'inputs', or the mma instruction")
+        raise UnworkableError("aligned", "tma loads only aligned inputs; use 'copied', or the mma instruction")
     left, right = _orient(choices)
     instruction = instructions_for("wgmma", target, left.factor, right.factor)[0]
     if choices.instruction_shape not in (None, instruction.shape):
@@ -47,7 +47,8 @@ def fit_hopper(choices: Choices) -> Geometry:
     store = fit_store(choices, left, right, buffer_bytes)
     fixed = 4 * consumers * store.warp_bytes + store.exchange_bytes + 4 * COUNTED_GROUPS * counts_groups(choices)
     fixed += BARRIER_BYTES
-    most = min((target.lds_per_block - fixed) // buffer_bytes, _MOST_STAGES)
+    scale_bytes = 4 * (left.extent + right.extent) if operation.scale_block else 0
+    most = min((target.lds_per_block - fixed) // (buffer_bytes + scale_bytes), _MOST_STAGES)
     stages = choices.stages or most
     if most < 2:
         raise UnworkableError("tile", f"two stages need {2 * buffer_bytes + fixed} bytes of LDS; use a smaller tile")
@@ -70,14 +71,14 @@ def fit_hopper(choices: Choices) -> Geometry:
         depth=depth,
         waves_down=4 * groups,
         waves_across=1,
-        threads=128 * consumers + (128 if split else 32),
+        threads=128 * consumers + (128 if split else 64 if operation.scale_block else 32),
         stages=stages,
         buffer_bytes=buffer_bytes,
         matrix_bytes=matrix_bytes,
         strip=store.strip,
         store_run=store.run,
         store_offset=stages * buffer_bytes,
-        lds_bytes=stages * buffer_bytes + fixed,
+        lds_bytes=stages * (buffer_bytes + scale_bytes) + fixed,
         resident=1,
         occupancy=1,
         rate=rate,

@@ -43,6 +43,8 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int) -> St
     staged = {name: kind.dtype.size for name, kind in operation.inputs.items() if kind.axes == left.axis + right.axis}
     staged = staged if along_cols else {}
     width = _box_width(widths, [sum(out.size for out in operation.outs), *staged.values()])
+    if operation.scale_block:
+        width = min(width, 32)  # which leaves room for the stages' scales
     box_bytes = left.extent * width * sum(staged.values())
     across = right.extent // width
     boxes = max(

@@ -214,7 +214,10 @@ def _staging_registers(operation: Operation, side: Side, depth: int, loaders: in
     loads = ceil_div(side.extent * depth * side.stored.size, 16 * loaders) * side.copies
     inner = "k" if side.k_major else side.axis
     operands = operation.side_inputs(side.tensor).values()
-    return loads * (5 + sum(4 * kind.dtype.size // side.stored.size if inner in kind.axes else 1 for kind in operands))
+    temporaries = 48 * side.transformed
+    return temporaries + loads * (
+        5 + sum(4 * kind.dtype.size // side.stored.size if inner in kind.axes else 1 for kind in operands)
+    )
 
 
 def _early_registers(choices: Choices, left: Side, right: Side, lane_sums: int) -> int:

@@ -29,6 +29,8 @@ class Instance(Choices):
             )
         if operation.grouping == "packed" and operation.layout[0] == "c" and self.aligned != "none":
             raise UnworkableError("aligned", "packed groups start anywhere in a column-major A; use 'none'")
+        if self.aligned == "copied" and (self.pipeline != "tma" or operation.grouping == "list"):
+            raise UnworkableError("aligned", "only tma copies inputs, and not for a list of groups; use 'none'")
         if operation.schedule_limit and self.schedule != "tiles":
             raise UnworkableError("schedule", f"{operation.schedule_limit}")
         if operation.reduces and self.store != "shuffle":
@@ -54,7 +56,7 @@ class Instance(Choices):
             "pingpong" if self.pingpong else "",
             self.store,
             self.schedule,
-            {"all": "", "inputs": "anyout", "none": "any"}[self.aligned],
+            {"all": "", "inputs": "anyout", "copied": "copied", "none": "any"}[self.aligned],
         ]
         return "_".join(filter(None, parts))
 

@@ -4,7 +4,8 @@ Every `str` called a condition, value, size or count here is an expression (see 
 
 - the problem: `m`, `n`, `k`, `batch`; for each tensor `t` its address `t`, its strides in elements `t_m`, `t_n`, `t_k`
   and `t_g`, and for a scalar given by value `t_value`; for packed groups `offsets` and `offsets_g`;
-- the launch: `units` (of the device), `splits`, `tiles`, `workspace` (its address), `table` (that of the groups'
+- the launch: `units` (of the device), `clusters` (that it can run at once), `splits`,
+  `tiles`, `workspace` (its address), `table` (that of the groups'
   rows) and the names in `Launch.definitions`.
 
 Over a list of groups, rules, `Launch.tiles` and `Launch.row` apply to each group; elsewhere `batch` is their number,

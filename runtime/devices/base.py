@@ -61,6 +61,9 @@ class Device(Protocol):
     def launcher(self, key: str, image: Image, dispatch: Dispatch) -> Launcher:
         """Prepare a launch. The image is loaded the first time that its `key` is seen."""
 
+    def resident_clusters(self, key: str, image: Image, dispatch: Dispatch) -> int:
+        """How many of the kernel's clusters run at once. `dispatch` is that of one cluster."""
+
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         """The 128 bytes that describe the tensor at `address` to the TMA unit."""
 

@@ -154,6 +154,12 @@ class CudaDevice(Gpu):
 
         return launch_from_any_context
 
+    def resident_clusters(self, key: str, image: Image, dispatch: Dispatch) -> int:
+        function = self._function(key, image, dispatch.kernel)
+        self._allow_shared_memory(key, function, dispatch)
+        with self._current():
+            return int(self._call("cuOccupancyMaxActiveClusters", function, self._config(dispatch)))
+
     def _allow_shared_memory(self, key: str, function: object, dispatch: Dispatch) -> None:
         """The limit belongs to the kernel, which other launchers share, so it is only ever raised."""
         limit = self._bindings.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

@@ -163,6 +163,9 @@ class HipDevice(Gpu):
 
         return launch if self._alone else launch_from_any_device
 
+    def resident_clusters(self, key: str, image: Image, dispatch: Dispatch) -> int:
+        raise GemmeryError(f"{self.name} has no clusters; use an instance that was built for {self.target.name}")
+
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         raise GemmeryError(f"{self.name} has no TMA unit; choose an instance built for {self.target.name}")
 

@@ -132,6 +132,9 @@ class Simulator:
     def is_capturing(self, stream: int) -> bool:
         return False
 
+    def resident_clusters(self, key: str, image: Image, dispatch: Dispatch) -> int:
+        raise GemmeryError(f"{self.name} has no clusters; use an instance that was built for {self.target.name}")
+
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         raise GemmeryError(f"{self.name} has no TMA unit; run this instance on an sm_90a GPU")
 

@@ -8,19 +8,24 @@ struct RowExchange {
   static DEVICE Barrier barrier(u32 wave, u32 set) { return {lds_address(lds) + EXCHANGE_BARRIERS + (2 * wave + set) * 8}; }
   static DEVICE Statistics* statistics() { return (Statistics*)(lds + EXCHANGE_OFFSET + 2 * PARTS_BYTES); }
 
-  DEVICE void measure(const Sums& sums, const Wave& wave, const Output& output, i64 n, u32 rank) {
+  DEVICE void measure(const Sums& sums, const Wave& wave, const Output& output, const Columns& columns, i64 n, u32 rank) {
     Part* const parts = (Part*)(lds + EXCHANGE_OFFSET + tiles % 2 * PARTS_BYTES);
     const Barrier landed = barrier(wave.id, tiles % 2);
     const auto row_of = [&](int r) { return wave.row + r / 2 * ROW_PITCH + sum_row(wave.lane, r % 2 * 2); };
 
     Tally tallies[2 * ROW_ATOMS];
-    UNROLL for (int j = 0; j < COL_ATOMS; ++j)
+    UNROLL for (int j = 0; j < COL_ATOMS; ++j) {
+      const int col = j * ATOM_COLS + sum_col(wave.lane, 0);
+      Output::Operands<2> shared;
+      columns.fill(shared, j, wave.lane);
       UNROLL for (int r = 0; r < 2 * ROW_ATOMS; ++r) {
-        const int col = j * ATOM_COLS + sum_col(wave.lane, 0);
         Run<2> run;
         take(run, sums, r / 2, j, r % 2 * 2);
-        output.measure<2>(col, run, output.load<2>(row_of(r), col), tallies[r], j == 0);
+        auto operands = output.load<2, false>(row_of(r), col);
+        Columns::copy(operands, shared);
+        output.measure<2>(col, run, operands, tallies[r], j == 0);
       }
+    }
     UNROLL for (int r = 0; r < 2 * ROW_ATOMS; ++r) {
       const Moments own = tallies[r].moments().merged_across<4>(wave.lane);
       for (u32 to = wave.lane % 4; to < CLUSTER; to += 4)

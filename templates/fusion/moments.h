@@ -26,11 +26,12 @@ struct Moments {
 struct Tally {
   f32 count = 0, shift = 0, sum = 0, squares = 0;
 
-  DEVICE void add(f32 x, bool may_be_first) {
-    if (CENTRED && may_be_first && count == 0) shift = x;
-    count += 1;
-    sum += x - shift;
-    squares += (x - shift) * (x - shift);
+  DEVICE void add(f32 x, bool inside, bool may_be_first) {
+    if (CENTRED && may_be_first && inside && count == 0) shift = x;
+    const f32 gap = inside ? x - shift : 0;
+    count += inside;
+    sum += gap;
+    squares += gap * gap;
   }
   DEVICE Moments moments() const {
     const f32 mean = CENTRED ? sum / greater(count, 1.0f) : 0;

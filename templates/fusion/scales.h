@@ -3,12 +3,12 @@ struct Scales {
   static constexpr int LANE_SUMS = ATOM_ROWS * ATOM_COLS / WAVE;
   f32 down[ROW_ATOMS][LANE_SUMS], across[COL_ATOMS][LANE_SUMS];
 
-  DEVICE Scales(const Tile& tile, const Wave& wave, int step) {
+  template <class Down, class Across> DEVICE Scales(const Down& left, const Across& right, const Wave& wave, int step) {
     UNROLL for (int e = 0; e < LANE_SUMS; ++e) {
       UNROLL for (int i = 0; i < ROW_ATOMS; ++i)
-        down[i][e] = tile.left_scales.at(wave.row + i * ROW_PITCH + sum_row(wave.lane, e), step);
+        down[i][e] = left.at(wave.row + i * ROW_PITCH + sum_row(wave.lane, e), step);
       UNROLL for (int j = 0; j < COL_ATOMS; ++j)
-        across[j][e] = tile.right_scales.at(wave.col + j * ATOM_COLS + sum_col(wave.lane, e), step);
+        across[j][e] = right.at(wave.col + j * ATOM_COLS + sum_col(wave.lane, e), step);
     }
   }
 

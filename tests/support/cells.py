@@ -60,7 +60,7 @@ def wanted(target, thorough):
         for index, schedule in enumerate(SCHEDULES):
             for grouping in GROUPINGS if thorough else [GROUPINGS[index % 3]]:
                 yield {"instruction": kind, "schedule": schedule, "grouping": grouping}
-        for store, aligned in product(("direct", "shuffle", "tma"), ("all", "inputs", "none")):
+        for store, aligned in product(("direct", "shuffle", "tma"), ("all", "inputs", "copied", "none")):
             if thorough or aligned != "inputs":
                 yield {"instruction": kind, "store": store, "aligned": aligned}
     for kind, fusion in product(kinds if thorough else kinds[:1], FUSIONS if thorough or target.name in FUSED else []):
@@ -73,6 +73,10 @@ def wanted(target, thorough):
         for pingpong, schedule in product((False, True), ("tiles", "stream_k")):
             staged = {"epilogue": "gated", "store": "tma", "layout": "rcr", "pingpong": pingpong, "schedule": schedule}
             yield {"instruction": "wgmma", **staged}
+        for schedule, layout in zip(SCHEDULES, LAYOUTS, strict=False):
+            yield {"instruction": "wgmma", "aligned": "copied", "schedule": schedule, "layout": layout}
+        for fusion in FUSIONS[::3]:
+            yield {"instruction": "wgmma", "aligned": "copied", **fusion}
         yield {"instruction": "wgmma", **FUSIONS[0], "size": (16, 256), "waves": (1, 16)}
         for cluster, pingpong, layout in product([(1, 1), (2, 1), (1, 2), (2, 2)], (False, True), ("rcr", "crc")):
             yield {"instruction": "wgmma", "cluster": cluster, "pingpong": pingpong, "layout": layout, "store": "tma"}

@@ -14,6 +14,7 @@ nox.options.sessions = ["lint", "typecheck", "tests"]
 nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent.absolute()
+BENCHMARKS = ("dense", "layouts", "dtypes", "grouped", "fused", "host_time", "main_loop")
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
 
 
@@ -82,6 +83,14 @@ def package(session: nox.Session) -> None:
                 cache = {"GEMMERY_CACHE": f"{folder}/{origin}-cache"}
                 session.run("python", ROOT / "examples" / "demo.py", "-o", origin, env=cache)
                 session.run("gemmery", "list", origin)
+
+
+@nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
+def bench(session: nox.Session) -> None:
+    """Time these benchmarks (default: all) on an NVIDIA GPU. A PyTorch that is already installed is the one used."""
+    install(session, ".[cuda]", "torch")
+    for name in session.posargs or BENCHMARKS:
+        session.run("python", f"benchmarks/{name}.py")
 
 
 @nox.session

@@ -11,9 +11,13 @@ from harness import Case, run, target
 import gemmery
 
 
-def make(m: int, n: int, k: int) -> dict[str, Any]:
-    draw = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    return {"a": draw(m, k), "b": draw(n, k).T, "out": draw(m, n)}
+def make(m: int, n: int, k: int, dtype: Any, layout: str) -> dict[str, Any]:
+    def draw(rows: int, columns: int, order: str) -> Any:
+        shape = (rows, columns) if order == "r" else (columns, rows)
+        matrix = torch.randn(shape, device="cuda", dtype=dtype)
+        return matrix if order == "r" else matrix.T
+
+    return {"a": draw(m, k, layout[0]), "b": draw(k, n, layout[1]), "out": draw(m, n, layout[2])}
 
 
 def blas(library: str, a: Any, b: Any, out: Any) -> Any:
@@ -21,19 +25,24 @@ def blas(library: str, a: Any, b: Any, out: Any) -> Any:
     return torch.mm(a, b, out=out)
 
 
-def case(name: str, group: str, m: int, n: int, k: int) -> Case:
+def case(name: str, group: str, m: int, n: int, k: int, dtype: Any = torch.bfloat16, layout: str = "rcr") -> Case:
     return Case(
         name,
         group,
-        gemmery.Problem(m, n, k, dtype="bf16", target=target()),
-        partial(make, m, n, k),
+        gemmery.Problem(m, n, k, dtype=str(dtype), layout=layout, target=target()),
+        partial(make, m, n, k, dtype, layout),
         gemmery.gemm,
         {library: partial(blas, library) for library in ("cublas", "cublaslt")},
         lambda a, b, out: a.double() @ b.double(),
     )
 
 
-if __name__ == "__main__":
+def suite() -> list[tuple[str, str, int, int, int]]:
     with Path(__file__).with_suffix(".csv").open() as file:
-        rows = list(csv.DictReader(file))
-    run(__doc__, [case(row["name"], row["group"], int(row["m"]), int(row["n"]), int(row["k"])) for row in rows])
+        return [
+            (row["name"], row["group"], int(row["m"]), int(row["n"]), int(row["k"])) for row in csv.DictReader(file)
+        ]
+
+
+if __name__ == "__main__":
+    run(__doc__, [case(*row) for row in suite()])

@@ -114,20 +114,27 @@ def quantised_weights(m: int, n: int, k: int) -> Case:
     )
 
 
-def block_scaled(size: int, rows: int) -> Case:
+def block_scaled(size: int, rows: int, order: str) -> Case:
+    """`order` is the layout of A's scales."""
     one = torch.ones((), device="cuda")
 
     def make() -> dict[str, Any]:
         a, b = (draw(size, size).to(torch.float8_e4m3fn) for _ in range(2))
         sa, sb = (0.5 + torch.rand(size // block, size // 128, device="cuda") for block in (rows, 128))
-        return {"a": a, "b": b.T, "sa": sa, "sb": sb.T, "out": draw(size, size)}
+        return {
+            "a": a,
+            "b": b.T,
+            "sa": sa if order == "r" else sa.T.contiguous().T,
+            "sb": sb.T,
+            "out": draw(size, size),
+        }
 
     def exact(a: Any, b: Any, sa: Any, sb: Any, out: Any) -> Any:
         left = a.double() * sa.repeat_interleave(rows, 0).repeat_interleave(128, 1)
         return left @ (b.double() * sb.repeat_interleave(128, 0).repeat_interleave(128, 1))
 
     return Case(
-        f"fp8-{rows}x128x128",
+        f"fp8-{rows}x128x128-{order}",
         "scales",
         gemmery.Problem(size, size, size, dtype="e4m3", scale_block=(rows, 128, 128), target=target()),
         make,
@@ -150,5 +157,10 @@ if __name__ == "__main__":
         lambda a, b, bias, gamma, beta: functional.layer_norm(torch.addmm(bias, a, b), gamma.shape, gamma, beta),
         **dict.fromkeys(("bias", "gamma", "beta"), "[n]"),
     )
-    others = [quantised_weights(16, 28672, 4096), swiglu, layernorm, block_scaled(4096, 1), block_scaled(4096, 128)]
+    others = [
+        quantised_weights(16, 28672, 4096),
+        swiglu,
+        layernorm,
+        *(block_scaled(4096, *scales) for scales in ((128, "r"), (1, "c"), (1, "r"))),
+    ]
     run(__doc__, [*(case for shape in SHAPES for case in epilogues(shape)), *others])

@@ -4,7 +4,6 @@ Files are named by the hash of source, flags and compiler, and appear by atomic 
 a build that is killed resumes where it was, and one that is repeated compiles nothing.
 """
 
-import gzip
 import hashlib
 import json
 import os
@@ -83,8 +82,8 @@ def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Reco
     with FileLock(folder / ".locks" / key[:2]):
         if build := _intact(folder, receipt, source):
             return replace(instance.record, build=build), False
-        suffixes = ("hip", "hsaco", "s.gz") if target.platform == "amd" else ("cu", "cubin", "ptx.gz")
-        paths = (f"sources/{key}.{suffixes[0]}", f"objects/{key}.{suffixes[1]}", f"objects/{key}.{suffixes[2]}")
+        suffixes = ("hip", "hsaco") if target.platform == "amd" else ("cu", "cubin")
+        paths = (f"sources/{key}.{suffixes[0]}", f"objects/{key}.{suffixes[1]}")
         _write(folder / paths[0], source.encode())
         try:
             compiled = toolchain.compile(source, target)
@@ -102,7 +101,6 @@ def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Reco
             spills=sum(kernel.spills or kernel.scratch_bytes // 4 for kernel in kernels),
         )
         _write(folder / build.object, compiled.binary)
-        _write(folder / build.assembly, gzip.compress(compiled.assembly.encode(), compresslevel=6, mtime=0))
         _write(receipt, json.dumps(build._asdict()).encode())
     return replace(instance.record, build=build), True
 
@@ -127,7 +125,7 @@ def _intact(folder: Path, receipt: Path, source: str) -> Build | None:
         same_source = (folder / build.source).read_bytes() == source.encode()
     except (FileNotFoundError, ValueError, TypeError):
         return None
-    return build if same_object and same_source and (folder / build.assembly).exists() else None
+    return build if same_object and same_source else None
 
 
 def _publish(folder: Path, records: Iterable[Record]) -> None:

@@ -41,9 +41,14 @@ def view(array: object, name: str, stream: int = 0, as_bytes: bool = False) -> V
     return (_KINDS.get(type(array)) or _kind(array)).view(array, name, stream, as_bytes)
 
 
+def fingerprint(array: object) -> tuple[Any, ...] | None:
+    """The address and all else that makes the view, quicker to get than it. None for kinds that have none."""
+    return (_KINDS.get(type(array)) or _kind(array)).fingerprint(array)
+
+
 def current_stream(array: object) -> int:
     """The stream on which the array's framework is now queueing work for its device."""
-    return _kind(array).current_stream(array)
+    return (_KINDS.get(type(array)) or _kind(array)).current_stream(array)
 
 
 def empty_like_kind(array: object, shape: tuple[int, ...], dtype: DType) -> object:
@@ -182,6 +187,9 @@ class _Kind:
         owner = array, export.capsule
         return View(export.address, dtype, export.shape, export.strides, export.device, export.writable, owner)
 
+    def fingerprint(self, array: Any) -> tuple[Any, ...] | None:
+        return None
+
     def current_stream(self, array: Any) -> int:
         return 0
 
@@ -232,6 +240,14 @@ class _Torch(_Kind):
         # Every call comes this way, and View's own constructor would add a quarter to its time.
         return tuple.__new__(View, (address, dtype, shape, strides, device, True, array))
 
+    def fingerprint(self, array: Any) -> tuple[Any, ...] | None:
+        try:
+            return (
+                None if array.is_neg() else (array.data_ptr(), array.shape, array.stride(), array.dtype, array.device)
+            )
+        except RuntimeError:
+            return None  # `view` says what is wrong with it
+
     def _device(self, device: Any, name: str) -> str:
         if device.type not in ("cpu", "cuda"):
             raise GemmeryError(f"{name} is on torch's {device.type} device; pass a tensor on the CPU or a GPU")
@@ -251,7 +267,7 @@ class _Torch(_Kind):
         return stream
 
     def empty(self, array: Any, shape: tuple[int, ...], dtype: DType) -> object:
-        return self._torch.empty(shape, dtype=self._to_torch[dtype], device=array.device)
+        return array.new_empty(shape, dtype=self._to_torch[dtype])
 
     def scratch(self, array: Any, size: int) -> object | None:
         return self.empty(array, (size,), DType.I8) if array.is_cuda else None

@@ -13,6 +13,7 @@ from gemmery.binding import Axis, Binding, Tensors, Value, label, tensor_key
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
 from gemmery.lookup import Choice
+from gemmery.replays import Replay
 from gemmery.runtime.devices.base import Device, Memory
 from gemmery.runtime.launch import Runner
 from gemmery.runtime.request import Request
@@ -69,6 +70,15 @@ class Execution:
         else:
             self._launch(groups, address, stream)
         del keep
+
+    def replay(self, tensors: Tensors) -> Replay | None:
+        """The launch for these very tensors, if it is all that `run` does and there is one output."""
+        out = tensors["out"]
+        assert isinstance(out, View)
+        from_host = out.device == "cpu" and not self.device.simulated
+        if from_host or self._outer or self.runner.workspace_bytes or "out1" in tensors:
+            return None
+        return Replay(self.runner, self._live(tensors), out.shape, out.dtype)
 
     def _launch(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
         if not self._outer:

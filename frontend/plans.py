@@ -1,6 +1,5 @@
 """`gemm` and `plan`."""
 
-import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -21,8 +20,7 @@ from gemmery.calls import (
 from gemmery.codegen.spec.record import Record
 from gemmery.forms import check_forms, forms_of
 from gemmery.lookup import CatalogLike
-
-_REMEMBERED = 4096
+from gemmery.replays import Replay, key_of, remember
 
 
 class Prepared:
@@ -60,9 +58,13 @@ class Prepared:
             return tuple(arrays.finish(result, stream[0], device, inputs) for result in out)
         return arrays.finish(out, stream[0], device, inputs)
 
+    def replay(self, tensors: Tensors) -> Replay | None:
+        """For tensors on which `run` has just succeeded."""
+        return self.execution.replay(tensors) if self.execution else None
+
 
 _prepared: dict[Hashable, Prepared] = {}
-_lock = threading.Lock()
+_replays: dict[Hashable, Replay] = {}
 
 
 def prepared_for(tensors: Tensors, options: Options, grouping: str = "none") -> Prepared:
@@ -73,10 +75,7 @@ def prepared_for(tensors: Tensors, options: Options, grouping: str = "none") -> 
         return Prepared(tensors, options, grouping)  # an option cannot be hashed; it is wrong, or a list of dtypes
     if found is None:
         found = Prepared(tensors, options, grouping)
-        with _lock:
-            if len(_prepared) >= _REMEMBERED:
-                del _prepared[next(iter(_prepared))]
-            _prepared[signature] = found
+        remember(_prepared, signature, found)
     return found
 
 
@@ -123,9 +122,20 @@ def gemm(
         workspace: An array of at least `plan(...).workspace_bytes`, in place of one allocated for the call.
     """
     on = read_stream(stream, a)
-    tensors = read_tensors(a, b, out, operands, scales, on[0])
     options = read_options(epilogue, a_op, b_op, scale_block, out_dtype, schedule, splits, instance, catalog, device)
-    return prepared_for(tensors, options).run(tensors, a, b, out, on, workspace)
+    key = key_of(a, b, out, operands) if scales is None else None
+    try:
+        replay = _replays.get((key, options)) if key else None
+    except TypeError:  # an option cannot be hashed
+        key = replay = None
+    if replay:
+        return replay(a, out, on[0])
+    tensors = read_tensors(a, b, out, operands, scales, on[0])
+    prepared = prepared_for(tensors, options)
+    result = prepared.run(tensors, a, b, out, on, workspace)
+    if key and (replay := prepared.replay(tensors)):
+        remember(_replays, (key, options), replay)
+    return result
 
 
 class Plan:
@@ -137,6 +147,7 @@ class Plan:
         self._prepared, self._operands, self._scales = prepared, dict(operands), scales
         self._stream, self._workspace = stream, workspace
         self._accepted: list[object] = []  # the forms of the last call
+        self._replays: dict[Hashable, Replay] = {}
 
     @property
     def instance(self) -> Record | None:
@@ -169,11 +180,18 @@ class Plan:
         """Run on these arrays. Operands, scales, stream and workspace that are left out are those given to `plan`."""
         on = read_stream(self._stream if stream is None else stream, a)
         operands = self._operands if operands is None else {**self._operands, **check_operands(operands)}
-        tensors = read_tensors(a, b, out, operands, self._scales if scales is None else scales, on[0])
+        scales = self._scales if scales is None else scales
+        key = key_of(a, b, out, operands) if scales is None else None
+        if replay := self._replays.get(key):
+            return replay(a, out, on[0])
+        tensors = read_tensors(a, b, out, operands, scales, on[0])
         if (forms := forms_of(tensors)) != self._accepted:
             check_forms(self._prepared.tensors, self._prepared.with_outputs(tensors))
             self._accepted = forms
-        return self._prepared.run(tensors, a, b, out, on, self._workspace if workspace is None else workspace)
+        result = self._prepared.run(tensors, a, b, out, on, self._workspace if workspace is None else workspace)
+        if key and (replay := self._prepared.replay(tensors)):
+            remember(self._replays, key, replay)
+        return result
 
 
 def plan(

@@ -1,6 +1,5 @@
 """Reading a catalog."""
 
-import gzip
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
@@ -38,9 +37,6 @@ class Files:
 
     def source(self) -> str:
         return self._read(self.build.source).decode()
-
-    def assembly(self) -> str:
-        return gzip.decompress(self._read(self.build.assembly)).decode()
 
     def _read(self, relative: str) -> bytes:
         if Path(relative).is_absolute() or ".." in Path(relative).parts:

@@ -102,7 +102,12 @@ class Runner:
                 self._device.fill(workspace, 0, self._scratch_bytes, stream)
             if self._rows:
                 self._write_table(workspace + self._scratch_bytes, groups, stream)
-        arguments = self._arguments.pack(live)
+        self.launch(self.pack(live), stream)
+
+    def pack(self, live: Live) -> bytes:
+        return self._arguments.pack(live)
+
+    def launch(self, arguments: bytes, stream: int) -> None:
         for launcher in self._launchers:
             launcher(arguments, stream)
 

@@ -32,7 +32,7 @@ class Verdict:
         if self.estimate is None:
             return f"{self.instance.name}: refused; it {'; it '.join(self.reasons)}"
         seconds, splits, blocks, *terms = self.estimate
-        named = zip(("main loop", "stores", "memory floor", "reduction"), terms, strict=True)
+        named = zip(("main loop", "stores", "memory floor", "other kernels"), terms, strict=True)
         parts = [f"{blocks} blocks", *([f"{splits} splits"] if splits > 1 else [])]
         parts += [f"{name} {term * 1e6:.1f}" for name, term in named if term]
         return f"{self.instance.name}: modelled {seconds * 1e6:.1f} us ({', '.join(parts)})"

@@ -107,15 +107,15 @@ def _instances(
     target: Target, operation: Operation, kind: str, general: bool, given: Point
 ) -> tuple[list[Instance], list[str]]:
     points = [point for point in _space(target, operation, kind) if (point["aligned"] == "none") == general]
+    # A spec that picks its kernels means the usual schedule and alignment, unless it says otherwise.
+    usual = {"schedule": "tiles", **({} if general else {"aligned": "all"})} if given.keys() - {"schedule"} else {}
+    wanted = {**usual, **given}
+    if "schedule" in given:
+        wanted["schedule"] = SCHEDULES[given["schedule"]].division
     # Where the space already has the value asked for, its own companions go with it.
-    for axis in ("schedule", "pipeline", "store", "aligned", "pingpong", "instruction_shape", "tile"):
-        if axis in given:
-            wanted = SCHEDULES[given[axis]].division if axis == "schedule" else given[axis]
-            points = [point for point in points if point.get(axis) == wanted] or points
-    if given.keys() - {"aligned"} and "schedule" not in given:
-        points = [point for point in points if point["schedule"] == "tiles"] or points
-    if given.keys() - {"schedule"} and "aligned" not in given:
-        points = [point for point in points if point["aligned"] == "all"] or points
+    for axis in ("schedule", "aligned", "pipeline", "store", "pingpong", "instruction_shape", "tile"):
+        if axis in wanted:
+            points = [point for point in points if point.get(axis) == wanted[axis]] or points
     own_tile = "tile" in given and not any(point["tile"] == given["tile"] for point in points)
     if own_tile:
         points = [{axis: point[axis] for axis in point if axis not in _AXES_OF_A_TILE} for point in points]
@@ -123,7 +123,7 @@ def _instances(
     instances, faults = [], []
     # With no space at all for this instruction, any point brings out the reason.
     nowhere = {"instruction": kind, "pipeline": "prefetch", "store": "direct", "tile": (64, 64, 32)}
-    for choices in _unique({**point, **given} for point in points or [nowhere]):
+    for choices in _unique({**point, **usual, **given} for point in points or [nowhere]):
         try:
             instances.append(Instance(target=target, operation=operation, **choices))
         except ValidationError as error:
@@ -172,6 +172,8 @@ def _adapted(point: dict[str, Any], target: Target, operation: Operation) -> Poi
         m = min(m, 64)  # their temporaries would not fit RDNA's registers beside a larger tile's sums
     if operation.scale_block:
         k = min(k, operation.scale_block[2])
+        if hopper:
+            m = min(m, 128)  # taller tiles measure slower with scales
         if point["pipeline"] == "interleaved":
             point["pipeline"] = "prefetch"
     if operation.reduces:

@@ -13,6 +13,7 @@ COUNTED_GROUPS = 512
 # By the number of consumers: the registers that the producer keeps and that each consumer gets.
 # With one or four, the producer is only the warps that it needs, and all have the same.
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
+_SPLIT_WITH_SCALES = (56, 224)
 _UNSPLIT_REGISTERS = {1: 255, 4: 96}
 
 
@@ -30,7 +31,7 @@ def fit_hopper(choices: Choices) -> Geometry:
 
     groups = _warpgroups(choices, left)
     consumers = 2 if choices.pingpong else groups
-    split = _REGISTER_SPLITS[consumers]
+    split = _SPLIT_WITH_SCALES if operation.scale_block and consumers == 2 else _REGISTER_SPLITS[consumers]
     registers = left.extent // groups * right.extent // 128 * operation.products + 28
     if instruction.a.is_fp8:
         varies = operation.scale_block and operation.scale_block[right.axis == "n"] % right.extent

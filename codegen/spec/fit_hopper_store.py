@@ -36,7 +36,7 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int) -> St
     if operation.formula.norm:
         # Narrow boxes leave room for two sets of every block's statistics, and the merged ones.
         width = min(_box_width(widths, [sum(out.size for out in operation.outs)]), 32)
-        exchange_bytes = (2 * choices.cluster[1] + 1) * left.extent * 8
+        exchange_bytes = (2 * choices.cluster[1] + 1) * left.extent * 8 * (1 + choices.pingpong)
         return Store((16, width), 2, 2 * box_offsets(operation, width)[-1], exchange_bytes=exchange_bytes)
 
     along_cols = operation.outputs["out"].axes[-1] == right.axis
@@ -64,7 +64,7 @@ def _check_tma(choices: Choices, right: Side, widest: int) -> None:
     if widest < 16:
         axis = right.axis.upper()
         raise UnworkableError("store", f"tma stores 16 columns at a time; use direct, or an {axis} that 16 divides")
-    if operation.formula.norm and (choices.cluster[0] > 1 or choices.pingpong or operation.layout[2] == "c"):
+    if operation.formula.norm and (choices.cluster[0] > 1 or operation.layout[2] == "c"):
         raise UnworkableError("store", "tma stores a norm only from row-major rows that one cluster holds; use direct")
 
 

@@ -69,7 +69,6 @@ class Build(NamedTuple):
 
     source: str
     object: str
-    assembly: str
     sha256: str  # of the object
     compiler: str
     registers: int

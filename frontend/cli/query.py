@@ -116,11 +116,11 @@ def show(
     catalog = Catalog(path)
     record = catalog[name]
     files = Files.of(catalog, record)
-    if source or assembly:
-        echo(files.source() if source else files.assembly(), nl=False)
-        return
-    from gemmery.inspection import inspect
+    from gemmery.inspection import assembly_of, inspect
 
+    if source or assembly:
+        echo(files.source() if source else assembly_of(record, files), nl=False)
+        return
     inspection = inspect(record, files)
     if as_json:
         print_json(record.summary() | inspection._asdict())

@@ -6,10 +6,14 @@ struct RowExchange {
   u32 tiles = 0;
 
   static DEVICE Barrier barrier(u32 wave, u32 set) { return {lds_address(lds) + EXCHANGE_BARRIERS + (2 * wave + set) * 8}; }
-  static DEVICE Statistics* statistics() { return (Statistics*)(lds + EXCHANGE_OFFSET + 2 * PARTS_BYTES); }
+  // In ping-pong, each consumer has a tile and so an area of its own.
+  static DEVICE char* area(const Wave& wave) {
+    return lds + EXCHANGE_OFFSET + (PINGPONG ? wave.id / 4 : 0) * (2 * PARTS_BYTES + ROWS * sizeof(Statistics));
+  }
+  static DEVICE Statistics* statistics(const Wave& wave) { return (Statistics*)(area(wave) + 2 * PARTS_BYTES); }
 
   DEVICE void measure(const Sums& sums, const Wave& wave, const Output& output, const Columns& columns, i64 n, u32 rank) {
-    Part* const parts = (Part*)(lds + EXCHANGE_OFFSET + tiles % 2 * PARTS_BYTES);
+    Part* const parts = (Part*)(area(wave) + tiles % 2 * PARTS_BYTES);
     const Barrier landed = barrier(wave.id, tiles % 2);
     const auto row_of = [&](int r) { return wave.row + r / 2 * ROW_PITCH + sum_row(wave.lane, r % 2 * 2); };
 
@@ -43,7 +47,7 @@ struct RowExchange {
         const Part part = parts[from * ROWS + row];
         all = all.merged({f32(lesser<i64>(n - from * COLS, COLS)), part.mean, part.squares});
       }
-      statistics()[row] = all.statistics();
+      statistics(wave)[row] = all.statistics();
     }
     sync_wave();
   }

@@ -6,6 +6,7 @@ import pytest
 
 from gemmery.codegen.machine_code import instructions, loops, main_loop
 from gemmery.codegen.spec.banks import lds_layout
+from gemmery.inspection import assembly_of
 from support.kernels import built, instance
 
 TILE_BYTES = (128 + 128) * 64 * 2
@@ -13,7 +14,7 @@ LETTERS = {"matrix": "M", "lds_read": "R", "lds_write": "W", "global_load": "G",
 
 
 def assembly(**choices):
-    return built(instance(**choices))[1].assembly()
+    return assembly_of(*built(instance(**choices)))
 
 
 def order(loop, start):
@@ -45,7 +46,7 @@ def test_double_has_two_buffers_and_one_barrier():
 def test_interleaved_is_as_lean_as_composable_kernel(tile, most, multiplies):
     one = instance(pipeline="interleaved", tile=tile, waves=(2, 2))
     record, files = built(one)
-    loop = main_loop(files.assembly())
+    loop = main_loop(assembly_of(record, files))
     assert loop.mix["matrix"] == multiplies
     assert len(loop.instructions) <= most
     assert record.build.spills == 0
@@ -80,7 +81,7 @@ def test_direct_lds_passes_nothing_through_registers(target, instruction, load):
 def test_gfx950_has_a_256x256_tile_with_16_byte_loads_to_lds():
     choices = {"pipeline": "direct_lds", "tile": (256, 256, 64), "waves": (2, 4), "instruction_shape": "16x16"}
     record, files = built(instance("gfx950", **choices))
-    code = main_loop(files.assembly()).instructions
+    code = main_loop(assembly_of(record, files)).instructions
     assert record.build.spills == 0
     assert mnemonics(code, "load_to_lds") == {"global_load_lds_dwordx4"}
     assert mnemonics(code, "matrix") == {"v_mfma_f32_16x16x32_f16"}
@@ -88,14 +89,17 @@ def test_gfx950_has_a_256x256_tile_with_16_byte_loads_to_lds():
 
 def test_skip_b_lds_keeps_only_a_in_lds():
     record, files = built(instance(pipeline="skip_b_lds", store="direct"))
-    mix = main_loop(files.assembly()).mix
+    mix = main_loop(assembly_of(record, files)).mix
     assert (mix["lds_write"], mix["lds_read"], mix["global_load"], mix["matrix"]) == (4, 8, 4 + 8, 32)
     assert record.lds_bytes == 2 * 128 * 64 * 2
 
 
 def test_wavelet_has_waves_that_only_load_and_waves_that_only_multiply():
     record, files = built(instance(pipeline="wavelet"))
-    kinds = [{letter for kind, letter in LETTERS.items() if loop.mix[kind]} for loop in loops(files.assembly(), "gemm")]
+    kinds = [
+        {letter for kind, letter in LETTERS.items() if loop.mix[kind]}
+        for loop in loops(assembly_of(record, files), "gemm")
+    ]
     assert sorted(map(sorted, kinds)) == [["G", "W", "|"], ["M", "R", "|"]]
     assert record.threads == 8 * 64
 

@@ -18,7 +18,7 @@ TARGETS = ["gfx942", "gfx1100", "sm_90a"]
 def records() -> list[Record]:
     specs = [Spec(dtypes="f16"), Spec(dtypes="f16", schedule="split_k_atomic")]
     specs.append(Spec(dtypes="f16", epilogue="bias_relu", groups=["none", "packed", "list"], schedule="tiles"))
-    build = Build("source", "object", "assembly", "sha256", "compiler", 0, 0)
+    build = Build("source", "object", "sha256", "compiler", 0, 0)
     families = expand_all(specs, TARGETS).values()
     return [replace(one.record, build=build) for family in families for one in family.instances.values()]
 

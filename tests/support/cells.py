@@ -69,7 +69,8 @@ def wanted(target, thorough):
     if "wgmma" in kinds:
         for across, grouping in zip((1, 2, 4, 8, 4, 2), GROUPINGS * 2, strict=True):
             whole_rows = {"cluster": (1, across), "store": "tma", "grouping": grouping, "size": (128, 64)}
-            yield {"instruction": "wgmma", **FUSIONS[9 + across % 2], **whole_rows}
+            for pingpong in (False, True):
+                yield {"instruction": "wgmma", **FUSIONS[9 + across % 2], **whole_rows, "pingpong": pingpong}
         for pingpong, schedule in product((False, True), ("tiles", "stream_k")):
             staged = {"epilogue": "gated", "store": "tma", "layout": "rcr", "pingpong": pingpong, "schedule": schedule}
             yield {"instruction": "wgmma", **staged}

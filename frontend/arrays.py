@@ -177,8 +177,7 @@ class _Kind:
     def view(self, array: Any, name: str, stream: int, as_bytes: bool) -> View:
         if not hasattr(array, "__dlpack__"):
             raise GemmeryError(
-                f"{name} is of type {type(array).__name__}, not an array; pass a numpy, torch or DLPack array, "
-                f"such as np.asarray({name}, np.float32)"
+                f"{name} is of type {type(array).__name__}, not an array; pass a numpy, torch or DLPack array"
             )
         export = dlpack.read(array, name, stream)
         dtype = _dtype(export.dtype, name, as_bytes)

@@ -1,9 +1,11 @@
 """`build`: specs in, a catalog out."""
 
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.errors import GemmeryError, unknown
@@ -26,6 +28,8 @@ def build(
 ) -> Catalog:
     """Compile families of instances into the catalog at `out`, which keeps what it has.
 
+    Combinations in your own specs that cannot work are dropped, with a warning that gives the reasons.
+
     Args:
         specs: Specs, TOML files and names of shipped families, or "all". Left out, the family "default".
         targets: Left out, those of this machine's GPUs.
@@ -34,19 +38,19 @@ def build(
     """
     if jobs is not None and (not isinstance(jobs, Integral) or jobs < 1):
         raise GemmeryError(f"jobs is {jobs!r}; give 1 or more")
-    instances = [one for family in expand_all(specs, targets).values() for one in family.instances.values()]
-    build_instances(instances, folder_path(out, "out"), compiler, jobs).raise_failures()
+    folder, sources = folder_path(out, "out"), _listed(specs)
+    expansions = expand_all(sources, targets)
+    for message in dropped_requests(sources, expansions):
+        warnings.warn(message, stacklevel=2)
+    instances = [one for family in expansions.values() for one in family.instances.values()]
+    build_instances(instances, folder, compiler, jobs).raise_failures()
     return Catalog(out)
 
 
 def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str]) -> dict[str, Expansion]:
     """Each target's instances."""
-    listed = (
-        [sources] if isinstance(sources, Spec | str | Mapping) or not isinstance(sources, Iterable) else list(sources)
-    )
-    specs = [spec for source in listed or ["default"] for spec in _specs(source)]
-    names = [targets] if isinstance(targets, str) else list(targets or ())
-    names = names or [open_device(name).target.name for name in gpu_names()]
+    specs = [spec for source in _listed(sources) or ["default"] for spec in _specs(source)]
+    names = _listed(() if targets is None else targets) or [open_device(name).target.name for name in gpu_names()]
     if not names:
         raise GemmeryError("no target is given and there is no GPU to take one from; name one, such as gfx942")
     expansions = {}
@@ -55,6 +59,20 @@ def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str])
         if not expansions[target.name].instances:
             raise GemmeryError(f"no spec applies to {target.name}; add it to a spec's `targets`, or build for another")
     return expansions
+
+
+def dropped_requests(sources: Sequence[Source], targets: Iterable[str]) -> Iterator[str]:
+    """What cannot be built of the user's own specs. Shipped families drop combinations by design."""
+    shipped = ("all", *shipped_families())
+    for target in targets:
+        for number, source in enumerate(sources, 1):
+            if source not in shipped and (expansion := expand(_specs(source), find_target(target))).dropped:
+                label = f"spec {number}" if isinstance(source, Spec) else source
+                yield f"{label} on {target}: {expansion.describe_dropped()}"
+
+
+def _listed(value: object) -> list[Any]:
+    return [value] if isinstance(value, Spec | str | Mapping) or not isinstance(value, Iterable) else list(value)
 
 
 def _specs(source: object) -> list[Spec]:

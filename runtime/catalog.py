@@ -67,8 +67,14 @@ class Catalog:
     def __iter__(self) -> Iterator[Record]:
         return iter(self.instances)
 
+    def __contains__(self, instance: object) -> bool:
+        """Whether it has this instance, or one with exactly this name."""
+        return any(instance in (record, record.name) for record in self)
+
     def __getitem__(self, name: str) -> Record:
         """The instance of this name, or the only one whose name contains it."""
+        if not isinstance(name, str):
+            raise GemmeryError(f"{name!r} is not an instance's name; to go by position, use catalog.instances[0]")
         matches = [record for record in self if record.name == name] or [r for r in self if name in r.name]
         if len(matches) == 1:
             return matches[0]
@@ -86,14 +92,22 @@ class Catalog:
 
     def candidates(self, problem: Problem) -> list[Record]:
         """The instances that support the problem, best first."""
-        verdicts = judge(records_for(self, problem.request), problem.request)
+        request = _request_of(problem)
+        verdicts = judge(records_for(self, request), request)
         return [verdict.instance for verdict in verdicts if verdict.supported]
 
     def explain(self, problem: Problem) -> list[Verdict]:
         """For each instance of the problem's operation, its modelled time or why it refuses."""
-        if not (records := records_for(self, problem.request)):
-            raise lacks(self, problem.request)
-        return judge(records, problem.request)
+        request = _request_of(problem)
+        if not (records := records_for(self, request)):
+            raise lacks(self, request)
+        return judge(records, request)
+
+
+def _request_of(problem: object) -> Request:
+    if not isinstance(problem, Problem):
+        raise GemmeryError(f"{problem!r} is no problem; give a gemmery.Problem(m, n, k, target=...)")
+    return problem.request
 
 
 def folder_path(path: object, name: str) -> Path:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from numbers import Integral
 
 from gemmery.codegen.formula import Formula, free_names, named_epilogues
+from gemmery.codegen.formula.functions import CALLABLE
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.codegen.spec.operation import (
@@ -37,7 +38,7 @@ def parse_layout(layout: object) -> str:
 
 def parse_dtypes(dtypes: object) -> tuple[DType, DType]:
     """A's and B's types from one dtype, `"f16 x i8"` or a pair."""
-    parts = re.split(r"\s*[x*,]\s*", dtypes) if isinstance(dtypes, str) else dtypes
+    parts = re.split(r"\s*[xX*,]\s*", dtypes) if isinstance(dtypes, str) else dtypes
     if not isinstance(parts, list | tuple):
         parts = [parts]
     if len(parts) not in (1, 2):
@@ -64,6 +65,8 @@ def formula_text(epilogue: str | None) -> str:
         return named_epilogues()[text].formula
     if text in ("", "none", "plain"):
         return PLAIN
+    if text in CALLABLE:
+        raise GemmeryError(f"{text} is a function, not a named epilogue; call it in a formula, as in '{text}(acc)'")
     if not text.startswith(PLAIN) and re.fullmatch(r"\w+", text):
         raise GemmeryError(f"{unknown('epilogue', text, named_epilogues())}, or write a formula such as 'relu(acc)'")
     return text

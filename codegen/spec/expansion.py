@@ -33,6 +33,11 @@ class Expansion:
     instances: dict[str, Instance] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)  # combinations that cannot work, by reason
 
+    def describe_dropped(self) -> str:
+        total = self.dropped.total()
+        reasons = "".join(f"\n{count:5}  {reason}" for reason, count in self.dropped.most_common())
+        return f"{total} combination{'' if total == 1 else 's'} dropped{reasons}"
+
 
 def expand(specs: Iterable[Spec], target: Target) -> Expansion:
     """Every combination that works, and for each operation an instance that takes every problem."""

@@ -1,9 +1,11 @@
 """`Spec`, the model of a family of instances, and the TOML files that hold specs."""
 
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from importlib import resources
 from itertools import product
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -38,10 +40,22 @@ def _listed(value: object) -> object:
 
 def _listed_shapes(value: object) -> object:
     """One shape is itself a list, of numbers, or is written 128x128x64."""
-    single = isinstance(value, list | tuple) and any(isinstance(item, int | float) for item in value)
+    single = isinstance(value, list | tuple) and any(isinstance(item, Real) for item in value)
     shapes = (value,) if single else _listed(value)
     assert isinstance(shapes, tuple)
-    return tuple(shape.lower().split("x") if isinstance(shape, str) else shape for shape in shapes)
+    return tuple(re.split("[xX,]", shape) if isinstance(shape, str) else shape for shape in shapes)
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _one_pair_of_types(value: object) -> tuple[DType, DType]:
+    if isinstance(value, str) and "," in value:
+        raise GemmeryError(
+            f"{value!r} is ambiguous; write a list for several, as ['f16', 'bf16'], or A's and B's as 'f16 x i8'"
+        )
+    return parse_dtypes(value)
 
 
 def _parsed_by(parse: Callable[[Any], object]) -> BeforeValidator:
@@ -69,11 +83,12 @@ def _axis(name: str, other_spelling: str, description: str, default: object = ()
 
 
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
+Names = Several[Annotated[T, BeforeValidator(_lowered)]]
 Shapes = Annotated[tuple[T, ...], BeforeValidator(_listed_shapes)]
-Types = Annotated[tuple[DType, DType], _parsed_by(parse_dtypes)]
+Types = Annotated[tuple[DType, DType], _parsed_by(_one_pair_of_types)]
 Type = Annotated[DType, _parsed_by(DType.parse)]
 Layout = Annotated[str, _parsed_by(parse_layout)]
-TargetName = Annotated[str, _parsed_by(_target_or_generation)]
+TargetName = Annotated[str, _parsed_by(_target_or_generation), BeforeValidator(_lowered)]
 
 
 class Spec(BaseModel):
@@ -93,19 +108,19 @@ class Spec(BaseModel):
     out_dtype: Several[Type | tuple[Type, ...] | None] = _axis(
         "out_dtype", "out_dtypes", "The output's type; for several results, a list within the list.", (None,)
     )
-    groups: Several[Grouping] = Field(("none",), description="'packed' or 'list' for a grouped GEMM.")
+    groups: Names[Grouping] = Field(("none",), description="'packed' or 'list' for a grouped GEMM.")
     targets: Several[TargetName] = _axis("targets", "target", "The only targets or generations to which this applies.")
 
     compact: bool = Field(False, description="Whether to keep only a skinny, a medium and a large instance.")
 
-    instruction: Several[InstructionKind] = _axis("instruction", "instructions", "The kind of instruction.")
-    instruction_shape: Several[str] = _axis("instruction_shape", "instruction_shapes", "'16x16' or '32x32x8'.")
-    pipeline: Several[PipelineName] = _axis("pipeline", "pipelines", "How K tiles reach the instruction.")
-    schedule: Several[ScheduleName] = _axis("schedule", "schedules", "How tiles and K are shared among blocks.")
-    store: Several[StoreName] = _axis("store", "stores", "How finished sums reach memory.")
+    instruction: Names[InstructionKind] = _axis("instruction", "instructions", "The kind of instruction.")
+    instruction_shape: Names[str] = _axis("instruction_shape", "instruction_shapes", "'16x16' or '32x32x8'.")
+    pipeline: Names[PipelineName] = _axis("pipeline", "pipelines", "How K tiles reach the instruction.")
+    schedule: Names[ScheduleName] = _axis("schedule", "schedules", "How tiles and K are shared among blocks.")
+    store: Names[StoreName] = _axis("store", "stores", "How finished sums reach memory.")
     tiles: Shapes[Tile] = _axis("tiles", "tile", "The M, N and K that a block takes at a time.")
     waves: Shapes[Pair] = Field((), description="The waves that share a tile, along M and along N.")
-    aligned: Several[Aligned] = Field((), description="Which tensors must be aligned: 'all', 'inputs' or 'none'.")
+    aligned: Names[Aligned] = Field((), description="Which tensors must be aligned: 'all', 'inputs' or 'none'.")
     cluster: Shapes[Pair] = _axis("cluster", "clusters", "Blocks that share their loads, along M and N (`tma`).")
     stages: Several[Count] = Field((), description="K tiles in shared memory (`tma`).")
     pingpong: Several[bool] = Field((), description="Whether two warpgroups take whole tiles in turn (`tma`).")
@@ -150,7 +165,8 @@ class Spec(BaseModel):
 
 def explain(error: ValidationError) -> str:
     """Pydantic's first complaint, on one line, led by its field."""
-    first = error.errors()[0]
+    # A misspelt field explains a missing one.
+    first = min(error.errors(), key=lambda complaint: complaint["type"] != "extra_forbidden")
     if not first["loc"]:
         return first["msg"].removeprefix("Value error, ")
     field = str(first["loc"][0])

@@ -1,8 +1,6 @@
 """`gemmery build`."""
 
 import time
-from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +9,6 @@ from typer import Argument, Option, echo
 from gemmery.cli import options
 from gemmery.cli.output import counted, progress, warn
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.targets import find_target
 
 if TYPE_CHECKING:
     from gemmery.codegen.builder import Outcome
@@ -32,16 +29,17 @@ def build(
     dry_run: Annotated[bool, Option("--dry-run", help="Count the instances, and say what is dropped and why.")] = False,
 ) -> None:
     """Compile families of instances into a catalog."""
-    from gemmery.building import expand_all
+    from gemmery.building import dropped_requests, expand_all
 
     expansions = expand_all(sources or (), targets or ())
     if dry_run:
         for target, expansion in expansions.items():
-            echo(f"{target}: {counted(len(expansion.instances), 'instance')}, {_describe(expansion.dropped)}")
+            echo(f"{target}: {counted(len(expansion.instances), 'instance')}, {expansion.describe_dropped()}")
         return
     if out is None:
         raise GemmeryError("no folder is given for the catalog; name one, as in -o build/catalog")
-    _warn_of_dropped(sources or (), expansions)
+    for message in dropped_requests(sources or (), expansions):
+        warn(message)
 
     started = time.monotonic()
     instances = [instance for expansion in expansions.values() for instance in expansion.instances.values()]
@@ -63,21 +61,3 @@ def compile_with_progress(
 
     with progress("compiling", len(instances)) as advance:
         return build_instances(instances, folder, compiler, jobs, advance)
-
-
-def _warn_of_dropped(sources: Iterable[str], targets: Iterable[str]) -> None:
-    """Shipped families drop combinations by design, but the user asked for those in a file."""
-    from gemmery.codegen.spec.expansion import expand
-    from gemmery.codegen.spec.family import read_specs, shipped_families
-
-    for source in sources:
-        if source not in ("all", *shipped_families()):
-            specs = read_specs(Path(source).expanduser())
-            for target in targets:
-                if dropped := expand(specs, find_target(target)).dropped:
-                    warn(f"{source} on {target}: {_describe(dropped)}")
-
-
-def _describe(dropped: Counter[str]) -> str:
-    reasons = "".join(f"\n{count:5}  {reason}" for reason, count in dropped.most_common())
-    return f"{counted(dropped.total(), 'combination')} dropped{reasons}"

@@ -36,6 +36,13 @@ def test_an_axis_takes_one_value_or_a_list_under_either_name() -> None:
     assert len(FULL.operations()) == 2 * 2 * 2
 
 
+@pytest.mark.parametrize("tile", ["64X64X32", "64, 64, 32", tuple(np.array([64, 64, 32]))])
+def test_case_and_the_way_a_shape_is_written_do_not_count(tile: object) -> None:
+    usual = {"instruction": "mfma", "instruction_shape": "16x16", "pipeline": "double", "targets": "cdna3"}
+    capitals = {name: value.upper() for name, value in usual.items()}
+    assert Spec(dtypes="F16 X I8", tiles=tile, **capitals) == Spec(dtypes="f16 x i8", tiles=(64, 64, 32), **usual)
+
+
 @pytest.mark.parametrize("spec", [Spec(dtypes="f16"), FULL], ids=["least", "full"])
 def test_a_spec_survives_dumping_and_pickling(spec: Spec) -> None:
     assert Spec(**spec.model_dump()) == spec
@@ -59,6 +66,8 @@ def test_every_shipped_family_is_a_valid_spec() -> None:
     [
         ({"dtypes": "fp8"}, "dtypes: dtype fp8 is not offered; use e4m3"),
         ({"dtypes": "i32"}, "i32 matrices cannot be multiplied; convert"),
+        ({"dtypes": "f16, bf16"}, "dtypes: 'f16, bf16' is ambiguous; write a list"),
+        ({"epilogue": "gelu"}, r"gelu is a function.*'gelu\(acc\)'"),
         ({"dtypes": []}, "dtypes: is empty; give a value"),
         ({"dtype": "bf16"}, "dtype is another spelling of dtypes; give only one"),
         ({"layouts": "nt"}, "layouts: layout 'nt' is not three letters.*'rcr'"),
@@ -90,6 +99,7 @@ def test_a_wrong_field_is_named_with_its_remedy(mistake: dict[str, Any], message
         (b"[[spec]]\ndtypes = f16", "is not valid TOML.*line 2"),
         (b"[[spec]]\nlayouts = 'rcr'", "spec 1: dtypes is missing; add it"),
         (b"[[spec]]\ndtypes = 'f16'\n[[spec]]\ndtypes = 'f61'", "spec 2: dtypes: unknown dtype 'f61'"),
+        (b"[[spec]]\nDtypes = 'f16'", "spec 1: unknown field 'Dtypes'; did you mean 'dtypes'"),
         ("[[spec]]".encode("utf-16"), "is not UTF-8"),
     ],
 )

@@ -42,6 +42,29 @@ def stamps(folder: Path) -> dict[Path, int]:
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file() and path.stat().st_size}
 
 
+def test_a_build_warns_of_a_tile_that_it_drops(copy: Path) -> None:
+    specs = iter([Spec(**OWN | {"tiles": [(32, 32, 32), (50, 32, 32)]})])
+    with pytest.warns(UserWarning, match="spec 1 on gfx942: 1 combination dropped\n.*M = 50") as caught:
+        gemmery.build(specs, "gfx942", out=copy)
+    assert caught[0].filename == __file__
+
+
+def test_a_catalog_holds_its_instances_and_their_names(built: Catalog) -> None:
+    assert built.instances[0] in built
+    assert built.instances[0].name in built
+    assert "another" not in built
+
+
+def test_arguments_of_the_wrong_type_are_refused(built: Catalog, tmp_path: Path) -> None:
+    for method in (built.select, built.candidates, built.explain):
+        with pytest.raises(GemmeryError, match=r"give a gemmery\.Problem"):
+            method((8, 8, 8))
+    with pytest.raises(GemmeryError, match=r"catalog\.instances\[0\]"):
+        built[0]
+    with pytest.raises(GemmeryError, match="unknown target '942'"):
+        gemmery.build(Spec(**OWN), 942, out=tmp_path)
+
+
 @on_cdna_and_gpu
 def test_a_users_own_tile_and_epilogue_build_are_selected_and_run(rig: Rig, tmp_path: Path) -> None:
     target = open_device(rig.device).target.name

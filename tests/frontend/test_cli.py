@@ -40,7 +40,8 @@ def home(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cli")
     (folder / "my.toml").write_text(SPEC)
     (folder / "wrong.toml").write_text("[[spec]]\ndtypes = 'f16'\ntilez = [64, 64, 64]\n")
-    gemmery.build(folder / "my.toml", "gfx942", out=folder / "built")
+    with pytest.warns(UserWarning, match="1 combination dropped"):
+        gemmery.build(folder / "my.toml", "gfx942", out=folder / "built")
     return folder
 
 

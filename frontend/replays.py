@@ -17,14 +17,21 @@ _OUTPUTS_REMEMBERED = 16
 
 def key_of(a: object, b: object, out: object, operands: object) -> Hashable:
     """Equal only for the very same arrays and numbers. None if some array's kind has no quick fingerprint."""
-    parts = [arrays.fingerprint(a), arrays.fingerprint(b), out is None or arrays.fingerprint(out)]
+    parts: list[Hashable] = [arrays.fingerprint(a), arrays.fingerprint(b), out is None or arrays.fingerprint(out)]
     if type(operands) is dict:
         for name, value in operands.items():
-            # As text, because 0.0 equals -0.0 and 1 equals 1.0.
-            parts += name, repr(value) if type(value) in (float, int) else arrays.fingerprint(value)
+            parts += name, _operand_key(value)
     elif operands is not None:
         return None
     return None if None in parts else tuple(parts)
+
+
+def _operand_key(value: Any) -> Hashable:
+    if type(value) in (float, int):
+        return repr(value)  # as text, because 0.0 equals -0.0 and 1 equals 1.0
+    mark = arrays.fingerprint(value)
+    # A single number on the host goes by value, which its address does not tell.
+    return None if mark is None or (not value.ndim and value.is_cpu) else mark
 
 
 class Replay:

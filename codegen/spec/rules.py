@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gemmery.codegen.spec.access import MATRICES, epilogue_run, has_lines, has_map, side_of, unit_axis
+from gemmery.codegen.spec.access import MATRICES, epilogue_run, has_lines, has_map, has_whole_runs, side_of, unit_axis
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.choices import Choices
 from gemmery.codegen.spec.contract import INT_MAX, MOST_BLOCKS, is_persistent, tiles_of
@@ -26,6 +26,10 @@ def rules_of(choices: Choices, geometry: Geometry) -> tuple[Rule, ...]:
             rules.append(_map_rule(name, tensor))
         else:
             rules += _access_rules(name, tensor, epilogue_run(choices, geometry))
+    if has_whole_runs(choices, geometry) and any(geometry.col_axis in kind.axes for kind in operation.operands):
+        # Even an operand that is gathered is then gathered in whole runs.
+        axis, run = geometry.col_axis, epilogue_run(choices, geometry)
+        rules += [Rule(f"{axis} % {run} == 0", f"{axis.upper()} a multiple of {run}")] if run > 1 else []
     if choices.pipeline == "tma":
         rules.append(Rule("min(min(m, n), k) > 0", "M, N and K above 0"))
     if choices.pipeline == "tma" or operation.formula.norm:

@@ -40,8 +40,8 @@ struct RowExchange {
     for (u32 to = wave.lane % 4; to < CLUSTER; to += 4) landed.publish_at(to);
     landed.wait_for_cluster(tiles++ / 2 % 2);
 
-    if (wave.lane % 4 < 2 * ROW_ATOMS) {
-      const u32 row = row_of(wave.lane % 4);
+    for (int r = wave.lane % 4; r < 2 * ROW_ATOMS; r += 4) {
+      const u32 row = row_of(r);
       Moments all{};
       UNROLL for (int from = 0; from < CLUSTER; ++from) {
         const Part part = parts[from * ROWS + row];

@@ -250,3 +250,11 @@ def test_the_simulator_refuses_at_once_a_problem_too_large_for_it(rig: Rig) -> N
     a = np.empty((16384, 16384), np.float16)
     with pytest.raises(GemmeryError, match=r"simulator's limit.*use a smaller one, or a GPU"):
         gemmery.gemm(a, a.T, device=rig.device)
+
+
+def test_a_reduction_alone_reads_no_operand_past_a_ragged_edge(rig: Rig) -> None:
+    (a, b), d = matrices(64, 33, 64), np.asfortranarray(normal(2, 64, 33))
+    out = rig.blank((64, 1), np.float32)
+    rig.run(rig.put(a), rig.put(b), out, epilogue="row_max(acc * d)", operands={"d": rig.put(d)})
+    acc, error = product(a, b)
+    assert_close(rig.get(out), (acc * wide(d)).max(1, keepdims=True), (error * abs(wide(d))).max(1, keepdims=True))

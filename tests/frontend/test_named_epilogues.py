@@ -58,4 +58,4 @@ def test_every_named_epilogue_has_a_row():
 @pytest.mark.parametrize(("rig", "name", "types", "sizes"), list(cases()), indirect=["rig"])
 def test_a_named_epilogue_is_its_formula(rig, name, types, sizes):
     plan = check(rig, fusion_of(name, types), sizes)
-    assert (plan.instance.aligned == "none") == (sizes == ODD)
+    assert (plan.instance.aligned in ("none", "copied")) == (sizes == ODD)

@@ -41,3 +41,13 @@ def test_the_same_address_with_another_form_or_number_is_another_call(place):
         assert torch.equal(result.float(), alpha * left.float() @ right.float() + operands["d"])
     with pytest.raises(gemmery.GemmeryError, match="overlaps a"):
         gemmery.gemm(a, w.T, epilogue="bilinear", operands=operands, out=a, **options)
+
+
+def test_a_host_scalar_that_changes_in_place_is_read_again(place):
+    on, options = place
+    a, w, d = (whole_numbers(64, 64, on=on) for _ in range(3))
+    operands = {"alpha": torch.tensor(1.0), "beta": 0, "d": d}
+    for alpha in (1, 2, 3):
+        operands["alpha"].fill_(alpha)
+        result = gemmery.gemm(a, w.T, epilogue="bilinear", operands=operands, **options)
+        assert torch.equal(result.float(), alpha * a.float() @ w.float().T)

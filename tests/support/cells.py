@@ -79,6 +79,7 @@ def wanted(target, thorough):
         for fusion in FUSIONS[::3]:
             yield {"instruction": "wgmma", "aligned": "copied", **fusion}
         yield {"instruction": "wgmma", **FUSIONS[0], "size": (16, 256), "waves": (1, 16)}
+        yield {"instruction": "wgmma", **FUSIONS[9], "size": (256, 32), "store": "tma", "waves": (4, 1)}
         for cluster, pingpong, layout in product([(1, 1), (2, 1), (1, 2), (2, 2)], (False, True), ("rcr", "crc")):
             yield {"instruction": "wgmma", "cluster": cluster, "pingpong": pingpong, "layout": layout, "store": "tma"}
         for tile, grouping in product([(16, 128), (128, 176), (192, 96), (256, 128)], GROUPINGS):

@@ -7,9 +7,10 @@ template <class Grid, int EXTENT, int OFFSET> struct StagedScales {
   DEVICE f32 at(int row, int) const { return place[Grid::IS_UNIFORM ? 0 : row]; }
   DEVICE void fill(const Grid& grid, int step, int lane) const {
     constexpr int COUNT = Grid::IS_UNIFORM ? 1 : EXTENT;
-    _Pragma("unroll 1") for (int row = lane; row < COUNT; row += WAVE)
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
-                   ::"r"(lds_address((const char*)(place + row))), "l"(grid.address(row, step)) : "memory");
+    UNROLL for (int row = lane; row - lane < COUNT; row += WAVE)
+      if (row < COUNT)
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+                     ::"r"(lds_address((const char*)(place + row))), "l"(grid.address(row, step)) : "memory");
   }
 };
 using LeftScales = StagedScales<decltype(Tile::left_scales), ROWS, 0>;

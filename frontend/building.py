@@ -9,7 +9,7 @@ from typing import Any
 
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.errors import GemmeryError, unknown
-from gemmery.codegen.spec.expansion import Expansion, expand
+from gemmery.codegen.spec.expansion import Expansion, expand, given_axes
 from gemmery.codegen.spec.family import Spec, read_specs, shipped_families
 from gemmery.codegen.spec.targets import find_target
 from gemmery.devices import gpu_names, open_device
@@ -62,11 +62,12 @@ def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str])
 
 
 def dropped_requests(sources: Sequence[Source], targets: Iterable[str]) -> Iterator[str]:
-    """What cannot be built of the user's own specs. Shipped families drop combinations by design."""
+    """What cannot be built of what the user chose. Shipped families and default spaces drop combinations by design."""
     shipped = ("all", *shipped_families())
     for target in targets:
         for number, source in enumerate(sources, 1):
-            if source not in shipped and (expansion := expand(_specs(source), find_target(target))).dropped:
+            chosen = [] if source in shipped else [spec for spec in _specs(source) if given_axes(spec)]
+            if (expansion := expand(chosen, find_target(target))).dropped:
                 label = f"spec {number}" if isinstance(source, Spec) else source
                 yield f"{label} on {target}: {expansion.describe_dropped()}"
 

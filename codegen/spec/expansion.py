@@ -22,8 +22,8 @@ from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import Target
 
 Point = Mapping[str, Any]  # one value on each axis
-_AXES = ("instruction", "pipeline", "schedule", "store", "aligned", "pingpong", "instruction_shape", "waves")
 _AXES_OF_A_TILE = ("instruction_shape", "waves", "cluster", "stages", "pingpong")
+_AXES = ("instruction", "pipeline", "schedule", "store", "aligned", *_AXES_OF_A_TILE)
 _SIZES = ((16, 64), (64, 128), (128, 128))
 _USUAL = {"schedule": "tiles", "aligned": "all", "pingpong": False}
 
@@ -39,6 +39,12 @@ class Expansion:
         return f"{total} combination{'' if total == 1 else 's'} dropped{reasons}"
 
 
+def given_axes(spec: Spec) -> dict[str, tuple[Any, ...]]:
+    """The axes that a spec sets, by their names in an instance."""
+    axes = {name: getattr(spec, name) for name in _AXES} | {"tile": spec.tiles}
+    return {name: values for name, values in axes.items() if values}
+
+
 def expand(specs: Iterable[Spec], target: Target) -> Expansion:
     """Every combination that works, and for each operation an instance that takes every problem."""
     whole = Expansion()
@@ -46,9 +52,7 @@ def expand(specs: Iterable[Spec], target: Target) -> Expansion:
     for spec in specs:
         if not spec.applies_to(target):
             continue
-        axes = {name: getattr(spec, name) for name in (*_AXES, "cluster", "stages")} | {"tile": spec.tiles}
-        given = {name: values for name, values in axes.items() if values}
-        part = Expansion()
+        given, part = given_axes(spec), Expansion()
         for operation, values in product(spec.operations(), product(*given.values())):
             _add(part, target, operation, dict(zip(given, values, strict=True)))
         if not part.instances:

@@ -4,16 +4,17 @@ import pytest
 
 from gemmery.devices import device_for
 from gemmery.verification import verify
-from support.cells import AMD_TARGETS, covering
+from support.cells import AMD_TARGETS, FUSED, covering
 from support.kernels import built
 
 
 def cases():
     for target in AMD_TARGETS:
-        quick = {instance.name for instance in covering(target)}
-        yield from (pytest.param(instance, id=instance.name) for instance in covering(target))
-        wider = (instance for instance in covering(target, thorough=True) if instance.name not in quick)
-        yield from (pytest.param(instance, id=instance.name, marks=pytest.mark.sweep) for instance in wider)
+        # One CDNA and one RDNA target run their whole covering set every time, and the others a third of theirs.
+        quick = {instance.name for instance in covering(target)[:: 1 if target in FUSED else 3]}
+        everything = {instance.name: instance for instance in (*covering(target), *covering(target, thorough=True))}
+        for name, instance in everything.items():
+            yield pytest.param(instance, id=name, marks=() if name in quick else pytest.mark.sweep)
     yield from (pytest.param(instance, id=instance.name, marks=pytest.mark.gpu) for instance in covering("sm_90a"))
 
 

@@ -58,7 +58,7 @@ def test_a_dropped_k_element_is_caught():
 
 
 def test_a_store_past_the_edge_is_caught():
-    assert verdict_after(instance(), "row >= tile.rows || col >= tile.cols", "row >= tile.rows || col > tile.cols")
+    assert verdict_after(instance(), "row < tile.rows && col < tile.cols", "row < tile.rows && col <= tile.cols")
 
 
 @pytest.mark.parametrize(

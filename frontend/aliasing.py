@@ -9,6 +9,13 @@ from gemmery.binding import Tensors, label
 from gemmery.codegen.spec.errors import GemmeryError
 
 
+def meeting_distances(x: View, y: View) -> tuple[int, int]:
+    """The spans of arrays of these forms meet only if y's address less x's lies strictly between the two."""
+    (x_low, x_high), (y_low, y_high) = arrays.span(x), arrays.span(y)
+    distance = y.address - x.address
+    return distance + x_low - y_high, distance + x_high - y_low
+
+
 class OutputGuard:
     """`check_outputs` for calls that are alike but for their addresses.
 
@@ -16,16 +23,13 @@ class OutputGuard:
     """
 
     def __init__(self, tensors: Tensors, in_place: Set[str]) -> None:
-        reach = {
-            key: arrays.span(value._replace(address=0)) for key, value in tensors.items() if isinstance(value, View)
-        }
+        views = {key: value for key, value in tensors.items() if isinstance(value, View)}
         self._in_place = in_place
-        self._outs = [key for key in reach if key.startswith("out")]
-        # Each output and each other array, with the distances between which their spans meet.
+        self._outs = [key for key in views if key.startswith("out")]
         self._pairs = [
-            (out, other, reach[out][0] - high, reach[out][1] - low)
+            (out, other, *meeting_distances(views[out], views[other]))
             for out in self._outs
-            for other, (low, high) in reach.items()
+            for other in views
             if other != out
         ]
         self._harmless: list[tuple[str, str, int]] = []

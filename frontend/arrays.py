@@ -4,8 +4,10 @@ No framework is imported here: one whose array has been passed in is loaded alre
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -41,9 +43,18 @@ def view(array: object, name: str, stream: int = 0, as_bytes: bool = False) -> V
     return (_KINDS.get(type(array)) or _kind(array)).view(array, name, stream, as_bytes)
 
 
-def fingerprint(array: object) -> tuple[Any, ...] | None:
-    """The address and all else that makes the view, quicker to get than it. None for kinds that have none."""
-    return (_KINDS.get(type(array)) or _kind(array)).fingerprint(array)
+class Repeater(NamedTuple):
+    """What a call needs of arrays that are like an earlier call's, in far less time than their views take."""
+
+    alike: Callable[..., bool]  # whether these have the earlier ones' types, dtypes, shapes, strides and devices
+    address: Callable[[Any], int]
+    current_stream: Callable[[], int]
+    new_output: Callable[[Any], object]  # in the kind of the given array
+
+
+def repeater(given: Sequence[object], shape: tuple[int, ...], dtype: DType) -> Repeater | None:
+    """For calls with such arrays and such a result. None unless all are of one kind that has a quick way."""
+    return _kind(given[0]).repeater(given, shape, dtype)
 
 
 def current_stream(array: object) -> int:
@@ -186,7 +197,7 @@ class _Kind:
         owner = array, export.capsule
         return View(export.address, dtype, export.shape, export.strides, export.device, export.writable, owner)
 
-    def fingerprint(self, array: Any) -> tuple[Any, ...] | None:
+    def repeater(self, given: Sequence[Any], shape: tuple[int, ...], dtype: DType) -> Repeater | None:
         return None
 
     def current_stream(self, array: Any) -> int:
@@ -239,13 +250,26 @@ class _Torch(_Kind):
         # Every call comes this way, and View's own constructor would add a quarter to its time.
         return tuple.__new__(View, (address, dtype, shape, strides, device, True, array))
 
-    def fingerprint(self, array: Any) -> tuple[Any, ...] | None:
-        try:
-            return (
-                None if array.is_neg() else (array.data_ptr(), array.shape, array.stride(), array.dtype, array.device)
-            )
-        except RuntimeError:
-            return None  # `view` says what is wrong with it
+    def repeater(self, given: Sequence[Any], shape: tuple[int, ...], dtype: DType) -> Repeater | None:
+        torch, first, theirs = self._torch, given[0], self._to_torch[dtype]
+        address = torch.Tensor.data_ptr
+        if not all(getattr(type(array), "data_ptr", None) is address and _torch_form(array) for array in given):
+            return None
+        stream = partial(torch._C._cuda_getCurrentRawStream, first.get_device()) if first.is_cuda else lambda: 0
+        return Repeater(self._form_test(given), address, stream, lambda like: like.new_empty(*shape, dtype=theirs))
+
+    def _form_test(self, given: Sequence[Any]) -> Callable[..., bool]:
+        """torch.compile's guard is several times as quick as reading the attributes, but it is not public."""
+        sizes, strides = [list(array.shape) for array in given], [list(array.stride()) for array in given]
+        with suppress(AttributeError, TypeError):
+            guards = self._torch._C._dynamo.guards
+            test: Callable[..., bool] = guards.TensorGuards(
+                *given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+            ).check
+            if test(*given):  # it refuses a call in which one tensor appears twice
+                return test
+        forms = list(map(_torch_form, given))
+        return lambda *others: list(map(_torch_form, others)) == forms
 
     def _device(self, device: Any, name: str) -> str:
         if device.type not in ("cpu", "cuda"):
@@ -270,6 +294,16 @@ class _Torch(_Kind):
 
     def scratch(self, array: Any, size: int) -> object | None:
         return self.empty(array, (size,), DType.I8) if array.is_cuda else None
+
+
+def _torch_form(array: Any) -> tuple[object, ...] | None:
+    """None for anything but a tensor whose memory holds its values."""
+    try:
+        if array.is_neg() or not array.data_ptr():
+            return None
+        return type(array), array.shape, array.stride(), array.dtype, array.device
+    except (AttributeError, RuntimeError):
+        return None
 
 
 class _Cupy(_Kind):

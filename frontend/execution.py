@@ -1,7 +1,7 @@
 """Running a chosen instance on a call's arrays: aliasing checks, host copies and the workspace."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import product
 
 import numpy as np
@@ -13,7 +13,6 @@ from gemmery.binding import Axis, Binding, Tensors, Value, label, tensor_key
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
 from gemmery.lookup import Choice
-from gemmery.replays import Replay
 from gemmery.runtime.devices.base import Device, Memory
 from gemmery.runtime.launch import Runner
 from gemmery.runtime.request import Request
@@ -71,14 +70,13 @@ class Execution:
             self._launch(groups, address, stream)
         del keep
 
-    def replay(self, tensors: Tensors) -> Replay | None:
-        """The launch for these very tensors, if it is all that `run` does and there is one output."""
-        out = tensors["out"]
-        assert isinstance(out, View)
-        from_host = out.device == "cpu" and not self.device.simulated
-        if from_host or self._outer or self.runner.workspace_bytes or "out1" in tensors:
-            return None
-        return Replay(self.runner, self._live(tensors), out.shape, out.dtype)
+    def only_launches(self, a: View) -> bool:
+        """Whether `run` launches once, on the caller's own memory."""
+        return not self._outer and (a.device != "cpu" or self.device.simulated)
+
+    def live_names(self, array_keys: Container[str]) -> list[tuple[str, str]]:
+        """What the runner calls each address and number, and its key."""
+        return [(name if key in array_keys else f"{name}_value", key) for name, key in self._names]
 
     def _launch(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
         if not self._outer:
@@ -111,15 +109,24 @@ class Execution:
     def _workspace(
         self, groups: Sequence[Tensors], given: object, like: object, stream: int, own_stream: bool
     ) -> tuple[int, object]:
-        size = self.runner.workspace_bytes
-        if not size:
+        if not self.runner.workspace_bytes:
             return 0, None
         if given is None:
-            if own_stream and (scratch := arrays.scratch(like, size)) is not None:
-                return arrays.view(scratch, "workspace", stream).address, scratch
-            memory = self.device.allocate(size, stream)
-            return memory.address, memory
+            return self.allocate_workspace(like, stream, own_stream)
         view = arrays.view(given, "workspace", stream, as_bytes=True)
+        return self.check_workspace(groups, view), view
+
+    def allocate_workspace(self, like: object, stream: int, own_stream: bool) -> tuple[int, object]:
+        """Its address, and what must be kept until the launch is queued."""
+        size = self.runner.workspace_bytes
+        if own_stream and (scratch := arrays.scratch(like, size)) is not None:
+            return arrays.view(scratch, "workspace", stream).address, scratch
+        memory = self.device.allocate(size, stream)
+        return memory.address, memory
+
+    def check_workspace(self, groups: Sequence[Tensors], view: View) -> int:
+        """The lowest address of the caller's workspace, if it will do."""
+        size = self.runner.workspace_bytes
         wanted = "cpu" if self.device.simulated else self.device.name
         if view.device != wanted:
             raise GemmeryError(f"the workspace is on {view.device}; put it on {wanted}, or leave it out")
@@ -130,7 +137,7 @@ class Execution:
             raise GemmeryError(f"the workspace has {high - low} bytes; give it plan.workspace_bytes, which is {size}")
         self._guard = self._guard or WorkspaceGuard(groups)
         self._guard.check(groups, view, low, high)
-        return low, view
+        return low
 
     def _run_from_host(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
         device = self.device

@@ -20,7 +20,7 @@ from gemmery.calls import (
 from gemmery.codegen.spec.record import Record
 from gemmery.forms import check_forms, forms_of
 from gemmery.lookup import CatalogLike
-from gemmery.replays import Replay, key_of, remember
+from gemmery.replays import Outline, Replay, add_replay, remember, replay_of, split_call
 
 
 class Prepared:
@@ -58,13 +58,13 @@ class Prepared:
             return tuple(arrays.finish(result, stream[0], device, inputs) for result in out)
         return arrays.finish(out, stream[0], device, inputs)
 
-    def replay(self, tensors: Tensors) -> Replay | None:
-        """For tensors on which `run` has just succeeded."""
-        return self.execution.replay(tensors) if self.execution else None
+    def replay(self, tensors: Tensors, outline: Outline, given: tuple[Any, ...]) -> Replay | None:
+        """For a call on which `run` has just succeeded."""
+        return replay_of(self.execution, self._guard, tensors, outline, given) if self.execution else None
 
 
 _prepared: dict[Hashable, Prepared] = {}
-_replays: dict[Hashable, Replay] = {}
+_replays: dict[Hashable, tuple[Replay, ...]] = {}
 
 
 def prepared_for(tensors: Tensors, options: Options, grouping: str = "none") -> Prepared:
@@ -121,20 +121,22 @@ def gemm(
             its current stream, so give `out` too, or order the two streams.
         workspace: An array of at least `plan(...).workspace_bytes`, in place of one allocated for the call.
     """
-    on = read_stream(stream, a)
     options = read_options(epilogue, a_op, b_op, scale_block, out_dtype, schedule, splits, instance, catalog, device)
-    key = key_of(a, b, out, operands) if scales is None else None
+    outline, given, numbers = split_call(a, b, out, None if operands is None else check_operands(operands), workspace)
     try:
-        replay = _replays.get((key, options)) if key else None
-    except TypeError:  # an option cannot be hashed
-        key = replay = None
-    if replay:
-        return replay(a, out, on[0])
+        key = (outline, a.shape, b.shape, options) if scales is None else None
+        replays = _replays.get(key, ())
+    except (AttributeError, RuntimeError, TypeError):  # a or b has no shape, or an option cannot be hashed
+        key, replays = None, ()
+    for earlier in replays:
+        if (result := earlier.run(given, numbers, out, stream)) is not None:
+            return result
+    on = read_stream(stream, a)
     tensors = read_tensors(a, b, out, operands, scales, on[0])
     prepared = prepared_for(tensors, options)
     result = prepared.run(tensors, a, b, out, on, workspace)
-    if key and (replay := prepared.replay(tensors)):
-        remember(_replays, (key, options), replay)
+    if key and (replay := prepared.replay(tensors, outline, given)):
+        add_replay(_replays, key, replay)
     return result
 
 
@@ -147,7 +149,7 @@ class Plan:
         self._prepared, self._operands, self._scales = prepared, dict(operands), scales
         self._stream, self._workspace = stream, workspace
         self._accepted: list[object] = []  # the forms of the last call
-        self._replays: dict[Hashable, Replay] = {}
+        self._replays: dict[Hashable, tuple[Replay, ...]] = {}
 
     @property
     def instance(self) -> Record | None:
@@ -178,19 +180,22 @@ class Plan:
         workspace: Any = None,
     ) -> Any:
         """Run on these arrays. Operands, scales, stream and workspace that are left out are those given to `plan`."""
-        on = read_stream(self._stream if stream is None else stream, a)
+        stream = self._stream if stream is None else stream
+        workspace = self._workspace if workspace is None else workspace
         operands = self._operands if operands is None else {**self._operands, **check_operands(operands)}
         scales = self._scales if scales is None else scales
-        key = key_of(a, b, out, operands) if scales is None else None
-        if replay := self._replays.get(key):
-            return replay(a, out, on[0])
+        outline, given, numbers = split_call(a, b, out, operands, workspace)
+        for earlier in self._replays.get(outline, ()) if scales is None else ():
+            if (result := earlier.run(given, numbers, out, stream)) is not None:
+                return result
+        on = read_stream(stream, a)
         tensors = read_tensors(a, b, out, operands, scales, on[0])
         if (forms := forms_of(tensors)) != self._accepted:
             check_forms(self._prepared.tensors, self._prepared.with_outputs(tensors))
             self._accepted = forms
-        result = self._prepared.run(tensors, a, b, out, on, self._workspace if workspace is None else workspace)
-        if key and (replay := self._prepared.replay(tensors)):
-            remember(self._replays, key, replay)
+        result = self._prepared.run(tensors, a, b, out, on, workspace)
+        if scales is None and (replay := self._prepared.replay(tensors, outline, given)):
+            add_replay(self._replays, outline, replay)
         return result
 
 

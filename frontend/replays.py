@@ -1,60 +1,140 @@
-"""The quick way for a call that repeats an earlier one exactly, addresses included.
+"""The quick way for a call that is like an earlier one in all but its addresses and numbers.
 
-A model's layers are called again and again on the same weights, and a caching allocator hands out the same few
-buffers. All that was checked for such a call still holds, so only its launch is repeated.
+What was checked and chosen for the earlier call still holds, except that arrays may now overlap. Often even the
+addresses repeat: a model's layers are called again and again on the same weights, and a caching allocator hands out the
+same few buffers. Then the packed arguments are reused too.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from gemmery import arrays
-from gemmery.codegen.spec.dtypes import DType
-from gemmery.runtime.launch import Live, Runner
+from gemmery.aliasing import OutputGuard, meeting_distances
+from gemmery.arrays import Repeater, View
+from gemmery.binding import Tensors
+from gemmery.calls import read_stream
+from gemmery.execution import Execution
 
 _REMEMBERED = 4096
-_OUTPUTS_REMEMBERED = 16
+_VARIANTS = 8  # replays under one key, which differ in strides, dtypes or alignment
+_PLAIN_NUMBER = 2**31  # anything smaller fits a kernel's argument as it is
+_WIDEST_ACCESS = 16  # bytes
+
+# The keys of a call's arrays, as in `Tensors` or "workspace", and the key and type of each number.
+Outline = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
+_packed: dict[Hashable, bytes] = {}  # kernel arguments, by a replay and its numbers and addresses
 
 
-def key_of(a: object, b: object, out: object, operands: object) -> Hashable:
-    """Equal only for the very same arrays and numbers. None if some array's kind has no quick fingerprint."""
-    parts: list[Hashable] = [arrays.fingerprint(a), arrays.fingerprint(b), out is None or arrays.fingerprint(out)]
-    if type(operands) is dict:
+def split_call(
+    a: object, b: object, out: object, operands: Mapping[str, Any] | None, workspace: object
+) -> tuple[Outline, tuple[Any, ...], tuple[float, ...]]:
+    """A call's outline, arrays and numbers. Whatever is not a plain number is taken for an array."""
+    keys: tuple[str, ...]
+    given: tuple[Any, ...]
+    keys, given = (("a", "b"), (a, b)) if out is None else (("a", "b", "out"), (a, b, out))
+    kinds: tuple[tuple[str, object], ...] = ()
+    numbers: tuple[float, ...] = ()
+    if workspace is not None:
+        keys += ("workspace",)
+        given += (workspace,)
+    if operands:
         for name, value in operands.items():
-            parts += name, _operand_key(value)
-    elif operands is not None:
-        return None
-    return None if None in parts else tuple(parts)
-
-
-def _operand_key(value: Any) -> Hashable:
-    if type(value) in (float, int):
-        return repr(value)  # as text, because 0.0 equals -0.0 and 1 equals 1.0
-    mark = arrays.fingerprint(value)
-    # A single number on the host goes by value, which its address does not tell.
-    return None if mark is None or (not value.ndim and value.is_cpu) else mark
+            if type(value) in (float, int) and abs(value) < _PLAIN_NUMBER:
+                kinds += ((f":{name}", type(value) if value else repr(value)),)  # 0.0 equals -0.0, but not in bits
+                numbers += (value,)
+            else:
+                keys += (f":{name}",)
+                given += (value,)
+    return (keys, kinds), given, numbers
 
 
 class Replay:
-    """One launch that needs no workspace. It holds no arrays."""
+    """One launch with one output. It holds no arrays."""
 
-    def __init__(self, runner: Runner, live: Live, shape: tuple[int, ...], dtype: DType) -> None:
-        self._runner, self._live, self._result = runner, live, (shape, dtype)
-        self._by_output: dict[float, bytes] = {}  # packed arguments, by the output's address
+    def __init__(
+        self, execution: Execution, guard: OutputGuard, views: Mapping[str, View], outline: Outline, repeater: Repeater
+    ) -> None:
+        self._execution, self._runner, self._guard = execution, execution.runner, guard
+        self._alike, self._address, self._current_stream, self._new_output = repeater
+        given, kinds = outline
+        self._allocates_workspace = self._runner.workspace_bytes > 0 and "workspace" not in given
 
-    def __call__(self, a: object, out: Any, stream: int) -> Any:
-        address = self._live["out"]
+        # A call's values are its numbers, the addresses of its arrays, and those of the arrays that it allocates.
+        keys = dict.fromkeys([*dict(kinds), *given, "out", "workspace"])
+        at = {key: position for position, key in enumerate(keys)}
+        self._workspace_at = at["workspace"] if self._runner.workspace_bytes else None
+        self._names = [(name, at[key]) for name, key in execution.live_names(views)]
+        self._views = [(key, at[key], view._replace(owner=None)) for key, view in views.items()]
+        checked = [key for key in given if key in views]  # what is allocated is aligned, and overlaps nothing
+        self._alignments = [(at[key], views[key].address % _WIDEST_ACCESS) for key in checked]
+        self._pairs = [
+            (at[written], at[other], *meeting_distances(views[written], views[other]))
+            for written in ("out", "workspace")
+            for other in checked
+            if written in checked and other != written
+        ]
+
+    def run(self, given: tuple[Any, ...], numbers: tuple[float, ...], out: Any, stream: Any) -> Any:
+        """The result of a call with the same outline, or None if its arrays are of other forms."""
+        if not self._alike(*given):
+            return None
+        values: tuple[Any, ...] = numbers + tuple(map(self._address, given))
+        stream, own_stream = (self._current_stream(), True) if stream is None else read_stream(stream, given[0])
         if out is None:
-            out = arrays.empty_like_kind(a, *self._result)
-            address = (arrays.fingerprint(out) or arrays.view(out, "out"))[0]
-        if not (arguments := self._by_output.get(address)):
-            arguments = self._runner.pack({**self._live, "out": address})
-            remember(self._by_output, address, arguments, _OUTPUTS_REMEMBERED)
-        self._runner.launch(arguments, stream)
+            out = self._new_output(given[0])
+            values += (self._address(out),)
+        if self._allocates_workspace:
+            address, _keep = self._execution.allocate_workspace(given[0], stream, own_stream)
+            values += (address,)
+        workspace = 0 if self._workspace_at is None else values[self._workspace_at]
+        if not (arguments := _packed.get((self, values)) or self._pack(values, workspace)):
+            return None
+        self._runner.launch(arguments, workspace, stream)
         return out
 
+    def _pack(self, values: tuple[Any, ...], workspace: int) -> bytes | None:
+        for position, remainder in self._alignments:
+            if not values[position] or values[position] % _WIDEST_ACCESS != remainder:
+                return None
+        for written, other, least, most in self._pairs:
+            if least < values[other] - values[written] < most:
+                self._check_overlaps(values)
+                break
+        arguments = self._runner.pack({name: values[position] for name, position in self._names}, workspace)
+        remember(_packed, (self, values), arguments)
+        return arguments
 
-def remember(memory: dict[Any, Any], key: Hashable, value: object, most: int = _REMEMBERED) -> None:
+    def _check_overlaps(self, values: tuple[Any, ...]) -> None:
+        views = {key: view._replace(address=values[position]) for key, position, view in self._views}
+        workspace = views.pop("workspace", None)
+        self._guard.check(views)
+        if workspace:
+            self._execution.check_workspace((views,), workspace)
+
+
+def replay_of(
+    execution: Execution, guard: OutputGuard, tensors: Tensors, outline: Outline, given: tuple[Any, ...]
+) -> Replay | None:
+    """For a call that has just succeeded. None if it does more than launch, or its arrays have no quick way."""
+    views = {key: value for key, value in tensors.items() if isinstance(value, View)}
+    named = dict(zip(outline[0], given, strict=True))
+    workspace = named.pop("workspace", None)
+    # What was taken for an array may be none: a 0-d one on the host goes by value, which its address does not tell.
+    if not execution.only_launches(views["a"]) or "out1" in views or named.keys() - views.keys():
+        return None
+    if not (repeater := arrays.repeater(given, views["out"].shape, views["out"].dtype)):
+        return None
+    if workspace is not None and execution.runner.workspace_bytes:
+        views["workspace"] = arrays.view(workspace, "workspace", as_bytes=True)
+    return Replay(execution, guard, views, outline, repeater)
+
+
+def add_replay(replays: dict[Hashable, tuple[Replay, ...]], key: Hashable, replay: Replay) -> None:
+    remember(replays, key, (replay, *replays.get(key, ()))[:_VARIANTS])
+
+
+def remember(memory: dict[Any, Any], key: Hashable, value: object) -> None:
     """Starting afresh when full bounds the memory, and needs no lock."""
-    if len(memory) >= most:
+    if len(memory) >= _REMEMBERED:
         memory.clear()
     memory[key] = value

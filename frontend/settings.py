@@ -1,10 +1,14 @@
 """The environment variables that gemmery reads."""
 
 import os
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
+
+_NAMES = "GEMMERY_CATALOG", "GEMMERY_CACHE", "GEMMERY_COMPILE", "GEMMERY_COMPILER"
+_ENCODED_NAMES = tuple(map(os.fsencode, _NAMES))
 
 
 class Settings(NamedTuple):
@@ -17,8 +21,12 @@ class Settings(NamedTuple):
 
     @staticmethod
     def current() -> "Settings":
-        get = os.environ.get
-        return Settings(get("GEMMERY_CATALOG"), get("GEMMERY_CACHE"), get("GEMMERY_COMPILE"), get("GEMMERY_COMPILER"))
+        # `os.environ.get` raises and catches two exceptions for each name that is not set, and four such lookups take
+        # as long as a launch. CPython on POSIX keeps the variables in a plain dict of bytes.
+        encoded = getattr(os.environ, "_data", None)
+        if encoded is None or not os.supports_bytes_environ:
+            return Settings(*map(os.environ.get, _NAMES))
+        return _decoded(*map(encoded.get, _ENCODED_NAMES))
 
     @property
     def catalog_paths(self) -> list[str]:
@@ -31,3 +39,8 @@ class Settings(NamedTuple):
     @property
     def may_compile(self) -> bool:
         return (self.compile or "").strip().lower() not in ("0", "false", "no", "off")
+
+
+@lru_cache(maxsize=1)
+def _decoded(*values: bytes | None) -> Settings:
+    return Settings(*(None if value is None else os.fsdecode(value) for value in values))

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.expressions import Evaluator, evaluate, evaluator, round_up
@@ -14,6 +15,7 @@ from gemmery.runtime.request import Request, Values
 Live = Mapping[str, float]  # what may change from call to call: addresses, and scalars that go by value
 _FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f", "map": "128s"}
 _WORKSPACE_ALIGNMENT = 128
+_ADDRESSES_KEPT = 8  # for each tensor map: as a rule, only some of a call's arrays have moved since the last
 
 
 def _address(text: str, planned: Values) -> Evaluator:
@@ -31,28 +33,29 @@ class _Packer:
         self.size = round_up(end, max(ARGUMENT_BYTES[argument.type] for argument in arguments))
         layout, self._fixed = "<", list[object]()
         self._live: list[tuple[int, str]] = []
-        self._maps: list[tuple[int, Evaluator, TensorMap]] = []
+        self._maps: list[tuple[int, Evaluator, Callable[[int], bytes]]] = []
         for position, (argument, offset) in enumerate(zip(arguments, self.offsets, strict=True)):
             layout += f"{offset - struct.calcsize(layout)}x{_FORMATS[argument.type]}"
             if box := argument.map:
                 sizes, strides = (tuple(evaluate(text, values) for text in part) for part in (box.sizes, box.strides))
                 tensor_map = TensorMap(box.element_bytes, sizes, strides, box.box, box.swizzle_bytes)
                 if all(sizes):  # an empty tensor has no valid map, and no tile reads it
-                    self._maps.append((position, _address(argument.value, values), tensor_map))
+                    encode = lru_cache(_ADDRESSES_KEPT)(partial(device.encode, tensor_map))
+                    self._maps.append((position, _address(argument.value, values), encode))
                 self._fixed.append(b"")
             elif argument.type == "pointer" or argument.name.endswith("_value"):
                 self._live.append((position, argument.value))
                 self._fixed.append(0)
             else:
                 self._fixed.append(evaluate(argument.value, values))
-        self._pack, self._encode = struct.Struct(layout).pack, device.encode
+        self._pack = struct.Struct(layout).pack
 
     def pack(self, live: Live) -> bytes:
         values = self._fixed.copy()
         for position, name in self._live:
             values[position] = live.get(name, 0)
-        for position, address, tensor_map in self._maps:
-            values[position] = self._encode(tensor_map, address(live))
+        for position, address, encode in self._maps:
+            values[position] = encode(address(live))
         return self._pack(*values)
 
 
@@ -94,20 +97,20 @@ class Runner:
                 self._launchers.append(device.launcher(record.build.sha256, image, dispatch))
 
     def __call__(self, groups: Sequence[Live], workspace: int, stream: int) -> None:
-        live = groups[0]
+        if self._rows:
+            self._write_table(round_up(workspace, _WORKSPACE_ALIGNMENT) + self._scratch_bytes, groups, stream)
+        self.launch(self.pack(groups[0], workspace), workspace, stream)
+
+    def pack(self, live: Live, workspace: int) -> bytes:
         if self.workspace_bytes:
             workspace = round_up(workspace, _WORKSPACE_ALIGNMENT)
             live = {**live, "workspace": workspace, "table": workspace + self._scratch_bytes}
-            if self._zeroed:
-                self._device.fill(workspace, 0, self._scratch_bytes, stream)
-            if self._rows:
-                self._write_table(workspace + self._scratch_bytes, groups, stream)
-        self.launch(self.pack(live), stream)
-
-    def pack(self, live: Live) -> bytes:
         return self._arguments.pack(live)
 
-    def launch(self, arguments: bytes, stream: int) -> None:
+    def launch(self, arguments: bytes, workspace: int, stream: int) -> None:
+        """`arguments` were packed for this workspace."""
+        if self._zeroed:
+            self._device.fill(round_up(workspace, _WORKSPACE_ALIGNMENT), 0, self._scratch_bytes, stream)
         for launcher in self._launchers:
             launcher(arguments, stream)
 

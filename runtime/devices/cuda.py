@@ -36,6 +36,7 @@ _CALLS = Calls(
     destroy_event="cuEventDestroy",
 )
 _TENSOR_MAP_BYTES = 128  # its alignment too
+_BLANK_TENSOR_MAP = bytes(_TENSOR_MAP_BYTES)
 _LARGEST_ARGUMENT = 4096
 _TENSOR_MAPS_KEPT = 4096
 
@@ -85,7 +86,6 @@ class CudaDevice(Gpu):
         self._context_address = int(self._context)
         self._shared_limits: dict[tuple[str, str], int] = {}
         self._encoding = threading.Lock()
-        self._encoded = lru_cache(_TENSOR_MAPS_KEPT)(self._encode)
         self._readdressable = lru_cache(_TENSOR_MAPS_KEPT)(self._blank_tensor_map)
         self._pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         if self._pooled:
@@ -146,6 +146,7 @@ class CudaDevice(Gpu):
                 raise self._failure(f"cuLaunchKernelEx of {dispatch.kernel}", status)
 
         def launch_from_any_context(arguments: bytes, stream: int) -> None:
+            # Stream 0 belongs to whichever context is current, so the driver cannot be relied on to object.
             if self._is_current():
                 launch(arguments, stream)
             else:
@@ -182,26 +183,22 @@ class CudaDevice(Gpu):
             config.attrs, config.numAttrs = [overlap], 1
         return config
 
-    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
-        # Caching allocators hand out the same few addresses again and again.
-        return self._encoded(tensor_map, address)
-
     def _blank_tensor_map(self, tensor_map: TensorMap) -> tuple[ctypes.Array[ctypes.c_char], Any]:
         """The aligned bytes in which `tensor_map` is kept, and the bindings' handle to them."""
         buffer = _aligned_buffer(_TENSOR_MAP_BYTES)
         return buffer, self._bindings.CUtensorMap(_ptr=ctypes.addressof(buffer))
 
-    def _encode(self, tensor_map: TensorMap, address: int) -> bytes:
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         if not self._is_current():
             with self._current():
-                return self._encode(tensor_map, address)
+                return self.encode(tensor_map, address)
         with self._encoding:
             buffer, handle = self._readdressable(tensor_map)
-            if buffer.raw == bytes(_TENSOR_MAP_BYTES):
+            if buffer.raw == _BLANK_TENSOR_MAP:
                 encoded = self._encode_tiled(tensor_map, address)
                 ctypes.memmove(buffer, encoded.getPtr(), _TENSOR_MAP_BYTES)
-            else:
-                self._call("cuTensorMapReplaceAddress", handle, address)
+            elif status := self._bindings.cuTensorMapReplaceAddress(handle, address)[0]:
+                raise self._failure("cuTensorMapReplaceAddress", status)
             return buffer.raw
 
     def _encode_tiled(self, tensor_map: TensorMap, address: int) -> Any:

@@ -1,5 +1,8 @@
 """A repeated call takes a quick way, which must notice whatever differs from the call before."""
 
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import gemmery
@@ -8,9 +11,12 @@ from gemmery import plans
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return request.param, {"device": "sim:gfx942"} if request.param == "cpu" else {}
+@pytest.fixture(params=["cpu", "cpu without torch's guards", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request, monkeypatch):
+    monkeypatch.setattr(plans, "_replays", {})
+    if "without" in request.param:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    return ("cuda", {}) if request.param == "cuda" else ("cpu", {"device": "sim:gfx942"})
 
 
 def whole_numbers(*shape, on):
@@ -51,3 +57,103 @@ def test_a_host_scalar_that_changes_in_place_is_read_again(place):
         operands["alpha"].fill_(alpha)
         result = gemmery.gemm(a, w.T, epilogue="bilinear", operands=operands, **options)
         assert torch.equal(result.float(), alpha * a.float() @ w.float().T)
+
+
+def test_new_addresses_and_numbers_read_no_views(place, monkeypatch):
+    on, options = place
+    sets = [[whole_numbers(64, 64, on=on) for _ in range(3)] for _ in range(3)]
+    a, w, d = sets[0]
+    options |= {"epilogue": "bilinear", "operands": {"alpha": 1.0, "beta": 1, "d": d}}
+    planned = gemmery.plan(a, w.T, **options)
+    planned(a, w.T, out=d)
+    gemmery.gemm(a, w.T, **options)
+    monkeypatch.setattr(plans, "read_tensors", None)
+    for alpha, (a, w, d) in zip([2.0, -0.5, 3.0, 1.0], [*sets, sets[0]], strict=True):
+        operands, expected = {"alpha": alpha, "beta": 1, "d": d}, alpha * a.float() @ w.float().T + d
+        assert torch.equal(gemmery.gemm(a, w.T, **options | {"operands": operands}).float(), expected)
+        assert torch.equal(planned(a, w.T, operands=operands, out=d).float(), expected)
+
+
+def test_zeros_keep_their_sign_and_huge_numbers_become_infinite(place):
+    on, options = place
+    a = torch.ones(64, 64, device=on).half()
+    planned = gemmery.plan(a, a.T, epilogue="acc * alpha", operands={"alpha": 1.0}, **options)
+    for alpha, expected in [(1.0, "64.0"), (0.0, "0.0"), (-0.0, "-0.0"), (1e300, "inf")] * 2:
+        assert repr(planned(a, a.T, operands={"alpha": alpha})[0, 0].item()) == expected
+
+
+def test_arrays_that_move_are_checked_for_overlap_and_alignment(place):
+    on, options = place
+    rows, w, d = whole_numbers(256, 64, on=on), whole_numbers(64, 64, on=on), whole_numbers(128, 64, on=on)
+    a, operands = rows[64:128], {"alpha": 1, "beta": 1, "d": d[:64]}
+    planned = gemmery.plan(a, w.T, epilogue="bilinear", operands=operands, **options)
+    for out in (rows[192:], rows[:64], rows[128:192], d[:64]):
+        planned(a, w.T, out=out)
+    refused = [(rows[1:65], "overlaps a"), (rows[127:191], "overlaps a"), (w, "overlaps b"), (d[1:65], "operand 'd'")]
+    refused += [(rows.view(-1)[-4097:-1].view(64, 64), "out is not aligned"), (rows[192:].T, "the plan is for")]
+    for out, message in refused * 2:
+        with pytest.raises(gemmery.GemmeryError, match=message):
+            planned(a, w.T, out=out)
+
+
+@pytest.mark.parametrize("schedule", ["split_k", "split_k_atomic"])
+def test_a_workspace_is_allocated_or_checked_without_reading_views(place, schedule, monkeypatch):
+    on, options = place
+    a, w, out = whole_numbers(32, 512, on=on), whole_numbers(64, 512, on=on), whole_numbers(32, 64, on=on)
+    planned = gemmery.plan(a, w.T, schedule=schedule, splits=2, **options)
+    size = planned.workspace_bytes
+    memory = torch.full((2 * size + 8192,), 255, dtype=torch.uint8, device=on)
+    workspaces = [None, memory[:size], memory[4096:][:size]]
+    for workspace in workspaces[:2]:
+        planned(a, w.T, out=out, workspace=workspace)
+    with pytest.raises(gemmery.GemmeryError, match=f"the workspace has {size - 1} bytes"):
+        planned(a, w.T, out=out, workspace=memory[: size - 1])
+    monkeypatch.setattr(plans, "read_tensors", None)
+    for workspace in workspaces * 2:
+        a.copy_(whole_numbers(32, 512, on=on))
+        assert torch.equal(planned(a, w.T, out=out, workspace=workspace).float(), a.float() @ w.float().T)
+    with pytest.raises(gemmery.GemmeryError, match="the workspace overlaps out"):
+        planned(a, w.T, out=memory[:4096].view(torch.half).view(32, 64), workspace=memory[:size])
+
+
+def test_threads_share_a_plan(place):
+    on, options = place
+    w, lefts = whole_numbers(64, 64, on=on), whole_numbers(24, 32, 64, on=on)
+    planned = gemmery.plan(lefts[0], w.T, **options)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda a: planned(a, w.T), lefts))
+    assert torch.equal(torch.stack(results).float(), lefts.float() @ w.float().T)
+
+
+def test_a_change_to_the_environment_is_noticed(place, monkeypatch, tmp_path):
+    on, options = place
+    a = whole_numbers(64, 64, on=on)
+    for _ in range(2):
+        gemmery.gemm(a, a.T, **options)
+    monkeypatch.setenv("GEMMERY_CATALOG", str(tmp_path / "absent"))
+    with pytest.raises(gemmery.GemmeryError, match="GEMMERY_CATALOG"):
+        gemmery.gemm(a, a.T, **options)
+
+
+def test_a_tensor_that_only_looks_like_the_last_is_read_in_full(place):
+    on, options = place
+    a, w = whole_numbers(64, 64, on=on), whole_numbers(64, 64, on=on)
+    planned, freed = gemmery.plan(a, w.T, **options), a.clone()
+    freed.untyped_storage().resize_(0)
+    for left in (a, a._neg_view(), torch.nn.Parameter(a)) * 2:
+        assert torch.equal(planned(left, w.T).float(), left.float() @ w.float().T)
+    refused = [(a.view(torch.bfloat16), "a is bf16"), (a.to("meta"), "meta device"), (1.0, "not an array")]
+    for left, message in [*refused, (a.to_sparse(), "no strided memory"), (freed, "no strided memory")]:
+        with pytest.raises(gemmery.GemmeryError, match=message):
+            planned(left, w.T)
+    with pytest.raises(gemmery.GemmeryError, match="the plan is for"):
+        planned(a.t_(), w.T)
+
+
+def test_no_tensor_is_kept_alive(place):
+    on, options = place
+    tensors = [whole_numbers(64, 64, on=on), whole_numbers(64, 64, on=on).T, whole_numbers(64, 64, on=on)]
+    gemmery.gemm(*tensors[:2], out=tensors[2], **options)
+    references = list(map(weakref.ref, tensors))
+    tensors.clear()
+    assert [reference() for reference in references] == [None] * 3

@@ -110,9 +110,13 @@ def _hopper(instance: Instance) -> list[Constants]:
     table = _line("groups whose tiles are counted in LDS", COUNTED_GROUPS=COUNTED_GROUPS)
     table_bytes, scale_bytes = 4 * COUNTED_GROUPS * counts_groups(instance), 4 * (geometry.rows + geometry.cols)
     scales_offset = geometry.lds_bytes - BARRIER_BYTES - table_bytes - geometry.stages * scale_bytes
+    scale_warps = geometry.threads // 32 - 4 * geometry.consumers - 1
+    scales = _line(
+        "the stages' scales, and the warps that load them", SCALES_OFFSET=scales_offset, SCALE_WARPS=scale_warps
+    )
     return [
         *([table] if counts_groups(instance) else []),
-        *([_line("where the stages' scales lie", SCALES_OFFSET=scales_offset)] if operation.scale_block else []),
+        *([scales] if operation.scale_block else []),
         _line("the ring of K tiles", STAGES=geometry.stages, BARRIER_OFFSET=geometry.lds_bytes - BARRIER_BYTES),
         _line(
             "warpgroups that multiply; one wgmma's depth", CONSUMERS=geometry.consumers, PART_K=geometry.instruction.k
@@ -143,6 +147,7 @@ def _store(instance: Instance) -> list[Constants]:
         lines = [
             _line("a warp's boxes", BOX_COLS=cols, BOX_SET_BYTES=set_bytes, **where),
             _line("whether the output is contiguous along the kernel's columns", OUT_ALONG_COLS=along_cols),
+            _line("whether results leave during the next tile", DEFERS_STORE=geometry.defers_store),
         ]
         if geometry.staged:
             lines.append(

@@ -188,7 +188,7 @@ def _epilogue(instance: Instance) -> dict[str, object]:
         for pieces, (index, reducer) in zip(pieces_of(instance, geometry), reducers(formula).items(), strict=True)
     ]
     by_tma = instance.store == "tma"
-    extras = {"early": geometry.loads_early, "workspace": operation.reduces, "columns": by_tma, "boxes": by_tma}
+    extras = {"early": geometry.loads_early, "workspace": operation.reduces, "columns": by_tma, "outbox": by_tma}
     extras["ring"] = bool(geometry.staged)
     vectors = {name: kind for name, kind in operation.inputs.items() if kind.axes == geometry.col_axis}
     return {
@@ -219,8 +219,12 @@ def _hopper(instance: Instance) -> dict[str, object]:
     if element.size == 2:
         in_memory = (geometry.right,) if geometry.converts else (geometry.left, geometry.right)
         immediates += [int(not side.k_major) for side in in_memory]
+    consumer = "promoting" if element.is_fp8 else "converting" if geometry.converts else "streaming"
     return {
-        "consumer": "promoting" if element.is_fp8 else "converting" if geometry.converts else "streaming",
+        "consumer": consumer,
+        # In a list of groups, a piece of work may have no steps.
+        "keeps_sums": geometry.defers_store and instance.operation.grouping != "list",
+        "waits_late": instance.operation.grouping == "none" and not instance.operation.scale_block,
         "wgmma_sums": geometry.cols // 2,
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
         "staged_offsets": list(accumulate((box * inputs[name].dtype.size for name in geometry.staged), initial=0)),

@@ -181,8 +181,6 @@ def _adapted(point: dict[str, Any], target: Target, operation: Operation) -> Poi
         m = min(m, 64)  # their temporaries would not fit RDNA's registers beside a larger tile's sums
     if operation.scale_block:
         k = min(k, operation.scale_block[2])
-        if hopper:
-            m = min(m, 128)  # taller tiles measure slower with scales
         if point["pipeline"] == "interleaved":
             point["pipeline"] = "prefetch"
     if operation.reduces:

@@ -88,8 +88,20 @@ def fit_hopper(choices: Choices) -> Geometry:
         staged=staged,
         staged_boxes=store.staged_boxes,
         holds_rows=bool(store.exchange_bytes),
+        defers_store=_defers_store(choices, left, right, groups, available - registers),
         register_split=split,
     )
+
+
+def _defers_store(choices: Choices, left: Side, right: Side, groups: int, spare_registers: int) -> bool:
+    """Ping-pong hides the store already, and a main loop that converts or promotes has no time to spare."""
+    operation, atoms = choices.operation, left.extent // groups // 64
+    busy = left.factor.is_fp8 or converted_side(operation)
+    if choices.store != "tma" or choices.pingpong or busy or operation.formula.norm:
+        return False
+    results = atoms * right.extent // 2 * sum(out.size for out in operation.outs) // 4
+    matrices = any(len(kind.axes) == 2 for kind in operation.inputs.values())
+    return results + 8 + 4 * (atoms + (choices.schedule != "tiles")) * matrices <= spare_registers
 
 
 def counts_groups(choices: Choices) -> bool:

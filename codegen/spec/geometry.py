@@ -65,6 +65,7 @@ class Geometry:
     staged: tuple[str, ...] = ()  # the epilogue's operands that TMA brings through the stages
     staged_boxes: int = 0  # of each in one stage
     holds_rows: bool = False  # whether a cluster holds whole rows, and so can apply a norm itself
+    defers_store: bool = False  # whether results wait in registers, and leave during the next tile's main loop
     register_split: tuple[int, int] | None = None  # the producer's and a consumer's registers
 
     @property

@@ -1,5 +1,5 @@
 // One step's wgmmas are issued before the last step's are waited for, so the tensor cores never idle.
-DEVICE void consume(Sums& sums, Ring& ring, const Tile&, int, int steps, u32 first_row, const Wave&) {
+template <class Chore> DEVICE void consume(Sums& sums, Ring& ring, int steps, u32 first_row, Chore meanwhile) {
   Ring previous = ring;
   for (int step = 0; step < steps; ++step) {
     ring.wait_until_full();
@@ -8,10 +8,11 @@ DEVICE void consume(Sums& sums, Ring& ring, const Tile&, int, int steps, u32 fir
       UNROLL for (int p = 0; p < PRODUCTS; ++p)
         UNROLL for (int i = 0; i < ROW_ATOMS; ++i)
           wgmma(sums[p][i], Boxes<Left>::descriptor(ring.stage(), p, first_row + i * 64, k),
-                Boxes<Right>::descriptor(ring.stage(), p, 0, k), 1);
+                Boxes<Right>::descriptor(ring.stage(), p, 0, k), k > 0 || step > 0);
     wgmma_commit();
     wgmma_wait<1>();
     if (step > 0) previous.release();
+    meanwhile();
     previous = ring;
     ring.advance();
   }

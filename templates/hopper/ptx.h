@@ -4,6 +4,14 @@ struct alignas(128) TensorMap { u64 opaque[16]; };
 struct Source {
   const TensorMap* map;
   int row, matrix;
+  bool streamed;  // whether no other tile reads them, so that L2 should drop them before anything else
+
+  DEVICE u64 policy() const {
+    u64 made;
+    if (streamed) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(made));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(made));
+    return made;
+  }
 };
 // Likewise the tile's corner in an output, or in an operand of the epilogue.
 struct Corner {
@@ -11,13 +19,16 @@ struct Corner {
   int row, col, matrix;
 };
 
-// This kernel may have been started before the one ahead of it ended, so it touches no global memory before this call.
-// The next kernel may start early in its turn.
+DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+// This kernel may have been started before the one ahead of it ended, so no thread touches global memory before it has
+// made this call. The next kernel may start early in its turn.
 DEVICE void follow_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  allow_next_kernel();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 }
+// It orders no data: a releasing arrival would wait for every store to reach L2.
 DEVICE void sync_cluster() {
-  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   else __syncthreads();
 }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
@@ -59,18 +70,21 @@ struct Barrier {
 };
 
 // Copies one box to shared memory, with zeros for what lies outside the tensor, and counts its bytes at `landed`.
-DEVICE void load_box(u32 to, const TensorMap* map, int inner, int outer, int matrix, Barrier landed) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-               ::"r"(to), "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(landed.address) : "memory");
+DEVICE void load_box(u32 to, const Source& from, int inner, int outer, Barrier landed) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(to), "l"(from.map), "r"(inner), "r"(outer), "r"(from.matrix), "r"(landed.address),
+                 "l"(from.policy()) : "memory");
 }
 DEVICE void prefetch_box(const TensorMap* map, int inner, int outer, int matrix) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(inner), "r"(outer), "r"(matrix));
 }
 // One box into every block of the cluster, for one read from L2.
-DEVICE void multicast_box(u32 to, const TensorMap* map, int inner, int outer, int matrix, Barrier landed, u16 ranks) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-               "[%0], [%1, {%2, %3, %4}], [%5], %6;"
-               ::"r"(to), "l"(map), "r"(inner), "r"(outer), "r"(matrix), "r"(landed.address), "h"(ranks) : "memory");
+DEVICE void multicast_box(u32 to, const Source& from, int inner, int outer, Barrier landed, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+               ::"r"(to), "l"(from.map), "r"(inner), "r"(outer), "r"(from.matrix), "r"(landed.address), "h"(ranks),
+                 "l"(from.policy()) : "memory");
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

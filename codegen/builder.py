@@ -8,8 +8,7 @@ import hashlib
 import json
 import os
 import time
-import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,10 +17,10 @@ from filelock import FileLock
 
 from gemmery.codegen.machine_code import check_barriers
 from gemmery.codegen.render import render
-from gemmery.codegen.spec import index
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.record import Build, Record, argument_offsets
+from gemmery.codegen.storage import publish, write
 from gemmery.codegen.toolchains import Compiled, CompileError, Toolchain, find_toolchain
 
 _PUBLISH_SECONDS = 10
@@ -64,9 +63,9 @@ def build_instances(
                 outcome.failures[names[future]] = str(error)
             on_done()
             if time.monotonic() - published > _PUBLISH_SECONDS:
-                _publish(folder, outcome.records)
+                publish(folder, outcome.records)
                 published = time.monotonic()
-        _publish(folder, outcome.records)
+        publish(folder, outcome.records)
     except OSError as error:
         raise GemmeryError(f"cannot write the catalog {folder}: {error.strerror}; choose a writable folder") from None
     finally:
@@ -84,12 +83,12 @@ def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Reco
             return replace(instance.record, build=build), False
         suffixes = ("hip", "hsaco") if target.platform == "amd" else ("cu", "cubin")
         paths = (f"sources/{key}.{suffixes[0]}", f"objects/{key}.{suffixes[1]}")
-        _write(folder / paths[0], source.encode())
+        write(folder / paths[0], source.encode())
         try:
             compiled = toolchain.compile(source, target)
         except CompileError as error:
             log = folder / "sources" / f"{key}.log"
-            _write(log, error.log.encode())
+            write(log, error.log.encode())
             raise GemmeryError(f"{error} (the compiler's log is {log})") from None
         _check(instance, compiled)
         kernels = compiled.kernels.values()
@@ -100,8 +99,8 @@ def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Reco
             registers=compiled.kernels["gemm"].registers,
             spills=sum(kernel.spills or kernel.scratch_bytes // 4 for kernel in kernels),
         )
-        _write(folder / build.object, compiled.binary)
-        _write(receipt, json.dumps(build._asdict()).encode())
+        write(folder / build.object, compiled.binary)
+        write(receipt, json.dumps(build._asdict()).encode())
     return replace(instance.record, build=build), True
 
 
@@ -126,21 +125,3 @@ def _intact(folder: Path, receipt: Path, source: str) -> Build | None:
     except (FileNotFoundError, ValueError, TypeError):
         return None
     return build if same_object and same_source else None
-
-
-def _publish(folder: Path, records: Iterable[Record]) -> None:
-    with FileLock(folder / ".locks" / "index"):
-        exists = (folder / index.INDEX).exists()
-        known = {record.name: record for record in index.load(folder)} if exists else {}
-        merged = known | {record.name: record for record in records}
-        if merged != known or not exists:
-            _write(folder / index.INDEX, index.dump(merged.values()).encode())
-
-
-def _write(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

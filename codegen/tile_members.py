@@ -41,7 +41,7 @@ def tile_members(instance: Instance) -> Iterator[Member]:
                 # Taller tiles measure slower with the hint.
                 streamed = name != "a" and instance.tile[0] <= 64
                 once = f"tiles_m == 1 && (p.batch == 1 || p.{name}_g)" if streamed else "false"
-                yield Member("Source", member, f"{{p.{name}_map, int({axis}), {matrix}, {once}}}")
+                yield Member("Source", member, f"{{p.{name}_map, int({axis}), {matrix}, l2_policy({once})}}")
             else:
                 yield Member(f"Panel<{dtype}>", member, f"{{{_addressing(instance, name, axis, 'k')}, {axis}_count}}")
     if geometry.holds_rows:

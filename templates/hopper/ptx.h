@@ -4,15 +4,16 @@ struct alignas(128) TensorMap { u64 opaque[16]; };
 struct Source {
   const TensorMap* map;
   int row, matrix;
-  bool streamed;  // whether no other tile reads them, so that L2 should drop them before anything else
-
-  DEVICE u64 policy() const {
-    u64 made;
-    if (streamed) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(made));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(made));
-    return made;
-  }
+  u64 policy;
 };
+// Rows that no other tile reads are `streamed`: L2 drops them before anything else. The others get no priority at all,
+// for with `evict_normal`, blocks that read the same rows at the same time take up to twice as long.
+DEVICE u64 l2_policy(bool streamed) {
+  u64 first, usual;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(usual));
+  return streamed ? first : usual;
+}
 // Likewise the tile's corner in an output, or in an operand of the epilogue.
 struct Corner {
   const TensorMap* map;
@@ -30,6 +31,12 @@ DEVICE void follow_previous_kernel() {
 DEVICE void sync_cluster() {
   if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   else __syncthreads();
+}
+// True in one lane of a warp, once all its lanes have come here.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, -1; selp.u32 %0, 1, 0, chosen; }" : "=r"(elected));
+  return elected;
 }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 // A map in global memory may have been rewritten since the TMA unit last cached it.
@@ -74,7 +81,7 @@ DEVICE void load_box(u32 to, const Source& from, int inner, int outer, Barrier l
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(to), "l"(from.map), "r"(inner), "r"(outer), "r"(from.matrix), "r"(landed.address),
-                 "l"(from.policy()) : "memory");
+                 "l"(from.policy) : "memory");
 }
 DEVICE void prefetch_box(const TensorMap* map, int inner, int outer, int matrix) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(inner), "r"(outer), "r"(matrix));
@@ -84,7 +91,7 @@ DEVICE void multicast_box(u32 to, const Source& from, int inner, int outer, Barr
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
                ::"r"(to), "l"(from.map), "r"(inner), "r"(outer), "r"(from.matrix), "r"(landed.address), "h"(ranks),
-                 "l"(from.policy()) : "memory");
+                 "l"(from.policy) : "memory");
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,0 +1,67 @@
+"""A catalog's `tuning.json`: the fastest instance that was found for each problem on each card."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gemmery.codegen.spec.errors import GemmeryError
+
+FORMAT = 1
+FILE = "tuning.json"
+Sizes = tuple[int, int, int, int]  # M, N, K, and the batch or the packed groups
+
+
+class Tuned(NamedTuple):
+    """It names its instance, so it outlives a rebuild."""
+
+    target: str
+    model: str  # of the card, as its driver names it
+    units: int
+    operation: str  # as in its instances' names
+    sizes: tuple[Sizes, ...]  # one, or one for each of a list of groups
+    alignment: tuple[int, int, int]  # in bytes, of the rows of A, of B and of the epilogue's tensors
+    instance: str
+    splits: int
+    seconds: float
+    exhaustive: bool = False  # whether every instance was timed, and not only the model's leaders
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The card and the problem."""
+        return self[:6]
+
+
+def dump(results: Iterable[Tuned]) -> str:
+    rows = ",\n".join(json.dumps(result._asdict()) for result in sorted(results))
+    return f'{{"format": {FORMAT},\n"results": [\n{rows}\n]}}\n'
+
+
+def load(folder: Path) -> list[Tuned]:
+    path = folder / FILE
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != FORMAT:
+            raise GemmeryError(
+                f"{path} has format {document['format']} and this gemmery reads {FORMAT}; upgrade gemmery"
+            )
+        return [_result(Tuned(**row)) for row in document["results"]]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise GemmeryError(f"{path} is damaged ({error}); delete it and tune again") from None
+
+
+def _result(stored: Any) -> Tuned:
+    sizes = tuple((int(m), int(n), int(k), int(batch)) for m, n, k, batch in stored.sizes)
+    a, b, others = map(int, stored.alignment)
+    result = Tuned(
+        str(stored.target), str(stored.model), int(stored.units), str(stored.operation), sizes, (a, b, others),
+        str(stored.instance), int(stored.splits), float(stored.seconds), bool(stored.exhaustive),
+    )  # fmt: skip
+    if not sizes or min(map(min, sizes)) < 0 or result.splits < 1 or not 0 < result.seconds < math.inf:
+        raise ValueError(f"the result for {result.instance} is impossible")
+    return result

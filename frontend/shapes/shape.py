@@ -1,0 +1,87 @@
+"""`Shape`: a GEMM that a file names, for no target in particular."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gemmery.codegen.spec.dtypes import DType
+from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.problem import Problem
+
+Ms = range | tuple[int, ...]  # ascending, and never empty
+_FNUZ = {DType.E4M3: DType.E4M3FNUZ, DType.E5M2: DType.E5M2FNUZ}
+
+
+class Types(NamedTuple):
+    a: DType
+    b: DType
+    out: DType
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Equal shapes differ at most in `count` and `origin`."""
+
+    ms: Ms  # the values of M that it stands for
+    n: int
+    k: int
+    dtypes: Types
+    layout: str = "rcr"
+    batch: int = 1
+    groups: int | None = None  # packed ones, whose rows add up to M
+    lda: int | None = None
+    ldb: int | None = None
+    ldc: int | None = None
+    epilogue: str | None = None
+    operands: Mapping[str, str] = field(default_factory=dict, hash=False)
+    scale_block: tuple[int, int, int] | None = None
+    native_fp8: bool = False  # the file says only "fp8", which means the encoding that the GPU multiplies
+    count: int = field(default=1, compare=False)
+    origin: str = field(default="", compare=False)  # as "gemms.log:12" or "config.json:qkv"
+
+    @property
+    def m(self) -> int:
+        """The largest of `ms`."""
+        return self.ms[-1]
+
+    def problem(self, target: str, m: int | None = None, **overrides: Any) -> Problem:
+        """`overrides` are `Problem`'s keywords."""
+        fnuz = self.native_fp8 and find_target(target).generation == "cdna3"
+        a, b, out = (_FNUZ.get(dtype, dtype) if fnuz else dtype for dtype in self.dtypes)
+        names = ("layout", "batch", "groups", "lda", "ldb", "ldc", "epilogue", "operands", "scale_block")
+        keywords = {name: getattr(self, name) for name in names} | {"dtype": (a, b), "out_dtype": out} | overrides
+        return Problem(self.m if m is None else m, self.n, self.k, target=target, **keywords)
+
+
+@dataclass
+class ShapeFile:
+    shapes: list[Shape] = field(default_factory=list)
+    passed_over: Counter[str] = field(default_factory=Counter)  # by reason, as "line(s) with no GEMM"
+
+
+class Defaults(NamedTuple):
+    """What the user gives for files that leave it open."""
+
+    tp: int
+    ms: Ms | None
+    dtype: DType | None
+
+
+class PassedOver(Exception):
+    """A line is sound, but holds nothing to build. The message says what it holds."""
+
+
+def fused(
+    scales: tuple[str | None, str | None] = (None, None),
+    bias: str | None = None,
+    activation: str | None = None,
+) -> dict[str, Any]:
+    """A shape's `epilogue` and `operands`, from the declarations of A's and B's scales and of the bias."""
+    operands = {name: kind for name, kind in zip(("scale_a", "scale_b"), scales, strict=True) if kind}
+    formula = " * ".join(["acc", *operands])
+    if bias:
+        formula, operands = f"{formula} + bias", operands | {"bias": bias}
+    if activation:
+        formula = f"{activation}({formula})"
+    return {"epilogue": None if formula == "acc" else formula, "operands": operands}

@@ -137,7 +137,7 @@ def find_device(groups: Sequence[Tensors], options: Options) -> Device:
     if options.device is not None:
         return open_device(options.device)
     catalogs = options.listed if options.catalog is None else (options.catalog,)
-    return default_device(tuple(dict.fromkeys(record.target for catalog in catalogs for record in catalog)))
+    return default_device(tuple(dict.fromkeys(target for catalog in catalogs for target in catalog.targets)))
 
 
 def prepare(groups: Sequence[Tensors], bindings: Sequence[Binding], options: Options) -> Execution:
@@ -149,7 +149,7 @@ def prepare(groups: Sequence[Tensors], bindings: Sequence[Binding], options: Opt
 
     def request(operation: Operation) -> Request:
         values = tuple({**binding.values(operation), **extra} for binding in bindings)
-        return Request(operation, device.target, device.compute_units, values, schedule, options.splits)
+        return Request(operation, device.target, device.compute_units, values, schedule, options.splits, device.model)
 
     readings = [request(operation) for operation in _shared_operations(bindings)]
     check_schedule_limit(readings[0].operation, check_schedule(options.schedule, options.splits))

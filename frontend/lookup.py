@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.index import INDEX, not_a_catalog
 from gemmery.codegen.spec.record import Record
-from gemmery.runtime.catalog import Catalog, Files, lacks, records_for
+from gemmery.runtime.catalog import Catalog, Files, family_for, lacks
 from gemmery.runtime.request import Request, check_schedule
-from gemmery.runtime.selection import judge, refusal
+from gemmery.runtime.selection import Family
 from gemmery.settings import Settings
 
 CatalogLike = Catalog | str | os.PathLike[str]
@@ -27,7 +27,7 @@ class _Offer(NamedTuple):
     """What one source has for one reading of a call."""
 
     request: Request
-    records: list[Record]
+    family: Family | None
     obtain: Callable[[Record], tuple[Record, Files]]  # builds the record, if need be
 
 
@@ -61,16 +61,20 @@ def listed_catalogs(settings: Settings) -> tuple[Catalog, ...]:
 def choose(readings: Sequence[Request], catalog: CatalogLike | None, name: str | None, settings: Settings) -> Choice:
     """The best instance of the first source that can run a call, which each of `readings` describes."""
     refused = None
-    for request, records, obtain in _offers(readings, catalog, name, settings):
-        records = [record for record in records if name in (None, record.name)]
-        if not records:
+    for request, family, obtain in _offers(readings, catalog, name, settings):
+        if not family or (name and name not in family.positions):
             continue
         if name:  # naming an atomic instance is asking for its schedule
-            request = request._replace(schedule=check_schedule(request.schedule or records[0].schedule, request.splits))
-        verdicts = judge(records, request)
-        if estimate := verdicts[0].estimate:
-            return Choice(request, *obtain(verdicts[0].instance), estimate.splits)
-        refused = refused or refusal(verdicts, request)
+            named = family.records[family.positions[name]]
+            request = request._replace(schedule=check_schedule(request.schedule or named.schedule, request.splits))
+            family = Family([named])
+        try:
+            verdict = family.choose(request)
+        except GemmeryError as error:
+            refused = refused or error
+            continue
+        assert verdict.estimate
+        return Choice(request, *obtain(verdict.instance), verdict.estimate.splits)
     raise refused or _absent(readings[0], catalog, name, settings)
 
 
@@ -91,15 +95,15 @@ def _offers(
 
 def _built(catalog: Catalog, readings: Sequence[Request]) -> Iterator[_Offer]:
     for request in readings:
-        yield _Offer(request, records_for(catalog, request), lambda record: (record, Files.of(catalog, record)))
+        yield _Offer(request, family_for(catalog, request), lambda record: (record, Files.of(catalog, record)))
 
 
 def _unbuilt(readings: Sequence[Request], name: str | None, settings: Settings) -> Iterator[_Offer]:
-    from gemmery.on_demand import compile_winner, family
+    from gemmery.on_demand import compile_winner, ranked_family
 
     for request in [each for each in readings if each.operation.slug in name] if name else readings[:1]:
-        records = [instance.record for instance in family(request, name).values()]
-        yield _Offer(request, records, functools.partial(compile_winner, request, settings))
+        family = ranked_family(request, name, settings)
+        yield _Offer(request, family, functools.partial(compile_winner, request, settings))
 
 
 def _absent(request: Request, catalog: CatalogLike | None, name: str | None, settings: Settings) -> GemmeryError:

@@ -2,19 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gemmery.codegen.spec import index
+from gemmery.codegen.spec import index, tunings
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Build, Record
+from gemmery.codegen.spec.tunings import Tuned
 from gemmery.runtime.problem import Problem
 from gemmery.runtime.request import Request
-from gemmery.runtime.selection import Verdict, best, judge
+from gemmery.runtime.selection import Family, Verdict
 
 _LISTED = 12  # operations or names in an error
+_REMEMBERED = 16384  # selections
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,25 @@ class Catalog:
         self.path = folder_path(path, "the catalog's path")
         if not (self.path / index.INDEX).is_file():
             raise index.not_a_catalog(path)
+        self._families: dict[index.FamilyKey, Family] = {}
+        self._selected: dict[str, Record] = {}
+
+    @cached_property
+    def _index(self) -> index.Index:
+        return index.Index(self.path)
 
     @cached_property
     def instances(self) -> Sequence[Record]:
-        return tuple(index.load(self.path))
+        return tuple(self._index.records())
+
+    @cached_property
+    def targets(self) -> Sequence[str]:
+        return tuple(sorted({target for target, _ in self._index.keys}))
+
+    @cached_property
+    def results(self) -> Sequence[Tuned]:
+        """What `gemmery tune` has stored."""
+        return tuple(tunings.load(self.path))
 
     def __len__(self) -> int:
         return len(self.instances)
@@ -88,20 +105,28 @@ class Catalog:
 
     def select(self, problem: Problem) -> Record:
         """The best instance that supports the problem. If there is none, the error gives each one's reasons."""
-        return best(self.explain(problem), problem.request).instance
+        request = _request_of(problem)
+        if (record := self._selected.get(problem.key)) is None:
+            if len(self._selected) >= _REMEMBERED:
+                self._selected.clear()
+            record = self._selected[problem.key] = self._required(request).choose(request).instance
+        return record
 
     def candidates(self, problem: Problem) -> list[Record]:
         """The instances that support the problem, best first."""
         request = _request_of(problem)
-        verdicts = judge(records_for(self, request), request)
-        return [verdict.instance for verdict in verdicts if verdict.supported]
+        family = family_for(self, request)
+        return [verdict.instance for verdict in family.judge(request) if verdict.supported] if family else []
 
     def explain(self, problem: Problem) -> list[Verdict]:
         """For each instance of the problem's operation, its modelled time or why it refuses."""
         request = _request_of(problem)
-        if not (records := records_for(self, request)):
+        return self._required(request).judge(request)
+
+    def _required(self, request: Request) -> Family:
+        if not (family := family_for(self, request)):
             raise lacks(self, request)
-        return judge(records, request)
+        return family
 
 
 def _request_of(problem: object) -> Request:
@@ -116,11 +141,17 @@ def folder_path(path: object, name: str) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def records_for(catalog: Catalog, request: Request) -> list[Record]:
+def family_for(catalog: Catalog, request: Request) -> Family | None:
     """The instances of the request's operation and target, whether or not they support its sizes."""
-    return [
-        record for record in catalog if record.target == request.target.name and record.operation == request.operation
-    ]
+    key = request.target.name, request.operation.slug
+    if key not in catalog._families and (records := catalog._index.family(key)):
+        catalog._families[key] = Family(records, results_for(catalog.results, request))
+    return catalog._families.get(key)
+
+
+def results_for(results: Iterable[Tuned], request: Request) -> list[Tuned]:
+    key = request.target.name, request.operation.slug
+    return [result for result in results if (result.target, result.operation) == key]
 
 
 def lacks(catalog: Catalog, request: Request) -> GemmeryError:
@@ -128,7 +159,7 @@ def lacks(catalog: Catalog, request: Request) -> GemmeryError:
     target, wanted = request.target.name, request.operation
     operations = list(dict.fromkeys(record.operation for record in catalog if record.target == target))
     if not operations:
-        others = ", ".join(sorted({record.target for record in catalog})) or "no target"
+        others = ", ".join(catalog.targets) or "no target"
         return GemmeryError(f"{catalog.path} is built for {others}; build it with --target {target}")
     operations.sort(key=lambda op: (op.epilogue != wanted.epilogue, op.a != wanted.a, op.layout != wanted.layout))
     listed = "".join(f"\n  {operation}" for operation in operations[:_LISTED])

@@ -42,7 +42,9 @@ class Problem:
     schedule: str | None = None
     splits: int | None = None
     compute_units: int | None = None  # if not those of the target's typical card
+    device_model: str | None = None  # the card's name, if tuning results from others are not to count as exact
     request: Request = field(init=False, repr=False, compare=False)
+    key: str = field(init=False, repr=False, compare=False)  # equal for problems that get the same instance
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "groups", "compute_units"):
@@ -70,8 +72,11 @@ class Problem:
             groups = (self._values(operation, self.m, self.groups or self.batch),)
         schedule = check_schedule(self.schedule, self.splits)
         check_schedule_limit(operation, schedule)
-        request = Request(operation, target, self.compute_units or target.compute_units, groups, schedule, self.splits)
+        units = self.compute_units or target.compute_units
+        request = Request(operation, target, units, groups, schedule, self.splits, self.device_model)
         object.__setattr__(self, "request", request)
+        values = tuple(value for group in groups for value in group.values())
+        object.__setattr__(self, "key", repr((operation.slug, target.name, units, values, *request[4:])))
 
     def _values(self, operation: Operation, m: int, batch: int) -> dict[str, int]:
         sizes = {"m": m, "n": self.n, "k": self.k, "batch": batch}

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     groups: tuple[Values, ...]
     schedule: str | None = None
     splits: int | None = None
+    model: str | None = None  # of the card, if it is known
 
 
 def check_schedule(schedule: str | None, splits: int | None) -> str | None:

@@ -1,14 +1,35 @@
-"""Which instances support a problem, and in what order they rank."""
+"""Which instances support a problem, and in what order they rank: by an exact tuning result, a near one, or the model."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.expressions import evaluate
 from gemmery.codegen.spec.record import Record
-from gemmery.runtime.cost import Estimate, estimate
+from gemmery.codegen.spec.tunings import Tuned
+from gemmery.runtime.cost import Terms, constants_for, price
 from gemmery.runtime.request import Request
+from gemmery.runtime.tuned import WIDEST_ACCESS, Alignment, Results, alignment_of
+from gemmery.runtime.work import Table, lay_out
+
+# A near result's winner is taken unless the model, beside its own choice, likes it this much less here than there.
+NEAR_SLACK = 1.03
+
+
+class Estimate(NamedTuple):
+    seconds: float
+    splits: int
+    blocks: int
+    main_loop: float  # the terms, in seconds
+    stores: float
+    memory: float
+    other_kernels: float
 
 
 @dataclass(frozen=True)
@@ -18,15 +39,17 @@ class Verdict:
     instance: Record
     reasons: tuple[str, ...]
     estimate: Estimate | None
-    passed_over: str | None = None  # in the first verdict: why the operation has no instance of other schedules
+    # Only the first verdict has these.
+    basis: str | None = None  # "tuned", "nearby" or "model"
+    tuned: Tuned | None = None
+    notes: tuple[str, ...] = ()
 
     @property
     def supported(self) -> bool:
         return not self.reasons
 
     def __str__(self) -> str:
-        note = f"; split_k and stream_k are passed over: {self.passed_over}" if self.passed_over else ""
-        return self._answer() + note
+        return "; ".join((self._answer(), *self.notes))
 
     def _answer(self) -> str:
         if self.estimate is None:
@@ -35,40 +58,115 @@ class Verdict:
         named = zip(("main loop", "stores", "memory floor", "other kernels"), terms, strict=True)
         parts = [f"{blocks} blocks", *([f"{splits} splits"] if splits > 1 else [])]
         parts += [f"{name} {term * 1e6:.1f}" for name, term in named if term]
-        return f"{self.instance.name}: modelled {seconds * 1e6:.1f} us ({', '.join(parts)})"
+        measured = ""
+        if tuned := self.tuned:
+            where = "" if self.basis == "tuned" else " nearby, at {}x{}x{},".format(*tuned.sizes[0])
+            measured = f"tuned{where} {tuned.seconds * 1e6:.1f} us on {tuned.model}; "
+        return f"{self.instance.name}: {measured}modelled {seconds * 1e6:.1f} us ({', '.join(parts)})"
 
 
-def judge(records: Iterable[Record], request: Request) -> list[Verdict]:
-    """A verdict for each record of the request's operation: the supported ones first, and the best first of all."""
-    holds: dict[str, bool] = {}
-    verdicts = []
-    for record in records:
-        reasons = []
+class Family:
+    """The instances of one operation for one target, and their tuning results."""
+
+    def __init__(self, records: Iterable[Record], results: Sequence[Tuned] = ()) -> None:
+        self.records = sorted(records, key=lambda record: record.name)
+        self.results = results
+        self.positions = {record.name: position for position, record in enumerate(self.records)}
+        self.table = Table(self.records)
+        self._results = Results(results, set(self.positions))
+
+    def choose(self, request: Request) -> Verdict:
+        """The first of `judge`, without the work of the rest. It warns if a tuning result cannot be used."""
+        verdict = self._first(_Ranking(self, request))
+        if verdict is None:
+            raise refusal(self.judge(request), request)
+        for note in verdict.notes:
+            warnings.warn(f"{request.operation}: {note}", stacklevel=3)
+        return verdict
+
+    def judge(self, request: Request) -> list[Verdict]:
+        """A verdict for each instance: the supported ones first, and the best first of all."""
+        ranking = _Ranking(self, request)
+        first = self._first(ranking)
+        verdicts = sorted(map(ranking.verdict, ranking.order), key=lambda verdict: not verdict.supported)
+        if first:
+            verdicts = [first, *(verdict for verdict in verdicts if verdict.instance is not first.instance)]
+        if limit := request.operation.schedule_limit:
+            notes = (*verdicts[0].notes, f"split_k and stream_k are passed over: {limit}")
+            verdicts[0] = replace(verdicts[0], notes=notes)
+        return verdicts
+
+    def modelled(self, request: Request) -> NDArray[np.float64]:
+        """The seconds that each of `records` would take, or infinity if it refuses."""
+        ranking = _Ranking(self, request)
+        return np.where([ranking.supports(position) for position in range(len(self.records))], ranking.seconds, np.inf)
+
+    def _first(self, ranking: "_Ranking") -> Verdict | None:
+        leader = next(filter(ranking.supports, ranking.order), None)
+        if leader is None:
+            return None
+        result, exact, unused = self._results.find(ranking.request, ranking.alignment)
+        winner = self.positions[result.instance] if result else leader
+        if result and ranking.supports(winner) and exact:
+            own = _Ranking(self, ranking.request._replace(splits=ranking.request.splits or result.splits))
+            return replace(own.verdict(winner), basis="tuned", tuned=result)
+        if result and ranking.supports(winner) and self._carries_over(result, ranking, winner, leader):
+            verdict, source = replace(ranking.verdict(winner), basis="nearby", tuned=result), "a nearby result"
+        else:
+            verdict, source = replace(ranking.verdict(leader), basis="model"), "the cost model"
+        return replace(verdict, notes=tuple(f"{source} chose, because {reason}; tune again" for reason in unused[:1]))
+
+    def _carries_over(self, result: Tuned, here: "_Ranking", winner: int, leader: int) -> bool:
+        """The winner beat the leader there, so it does here too unless the new sizes count against it."""
+        sizes = dict(zip(("m", "n", "k", "batch"), result.sizes[0], strict=True))
+        there = _Ranking(self, here.request._replace(groups=({**here.request.groups[0], **sizes},)))
+        handicap = there.seconds[winner] / there.seconds[leader]
+        return bool(here.seconds[winner] / here.seconds[leader] <= max(handicap, 1) * NEAR_SLACK)
+
+
+class _Ranking:
+    """A family's modelled times for one request. Rules are tested only when asked about, each condition once."""
+
+    def __init__(self, family: Family, request: Request) -> None:
+        self.request, self._records, self._table = request, family.records, family.table
+        self.alignment: Alignment = alignment_of(request)
+        table, unreadable = family.table, (self.alignment[0] < WIDEST_ACCESS, self.alignment[1] < WIDEST_ACCESS)
+        self._work = lay_out(table, request, unreadable, request.splits)
+        target = request.target
+        self._terms: Terms = price(table.traits, table.demands, self._work, target, constants_for(target.platform))
+        self.seconds = np.minimum.reduceat(self._terms.total, table.starts)
+        self._holds: dict[str, bool] = {}
+
+    @property
+    def order(self) -> list[int]:
+        """An instance that takes everything is there for what the others refuse. Ties go by name."""
+        last = self._table.traits.any_inputs[self._table.starts]
+        return list(np.lexsort((self.seconds, last)).tolist())
+
+    def supports(self, position: int) -> bool:
+        return next(self._reasons(self._records[position]), None) is None
+
+    def verdict(self, position: int) -> Verdict:
+        record = self._records[position]
+        if reasons := tuple(self._reasons(record)):
+            return Verdict(record, reasons, None)
+        row = self._table.starts[position]
+        while self._terms.total[row] != self.seconds[position]:
+            row += 1
+        total, *terms = (float(term[row]) for term in self._terms)
+        return Verdict(record, (), Estimate(total, int(self._work.splits[row]), int(self._work.blocks[row]), *terms))
+
+    def _reasons(self, record: Record) -> Iterator[str]:
         for condition, reason in record.rules:
-            if condition not in holds:
-                holds[condition] = all(evaluate(condition, group) for group in request.groups)
-            if not holds[condition]:
-                reasons.append(f"needs {reason}")
-        if request.schedule and record.schedule != request.schedule:
-            reasons.append(f"has the {record.schedule} schedule, not {request.schedule}")
-        elif SCHEDULES[record.schedule].atomic and not request.schedule:
-            reasons.append(f"is not repeatable, so it runs only with schedule='{record.schedule}'")
-        verdicts.append(Verdict(record, tuple(reasons), None if reasons else estimate(record, request)))
-    verdicts.sort(key=_rank)
-    if verdicts and (limit := request.operation.schedule_limit):
-        verdicts[0] = replace(verdicts[0], passed_over=limit)
-    return verdicts
-
-
-def _rank(verdict: Verdict) -> tuple[bool, bool, float, str]:
-    """An instance that takes everything is there for what the others refuse."""
-    record = verdict.instance
-    return (
-        not verdict.supported,
-        record.aligned == "none",
-        verdict.estimate.seconds if verdict.estimate else 0,
-        record.name,
-    )
+            if condition not in self._holds:
+                self._holds[condition] = all(evaluate(condition, group) for group in self.request.groups)
+            if not self._holds[condition]:
+                yield f"needs {reason}"
+        schedule = self.request.schedule
+        if schedule and record.schedule != schedule:
+            yield f"has the {record.schedule} schedule, not {schedule}"
+        elif SCHEDULES[record.schedule].atomic and not schedule:
+            yield f"is not repeatable, so it runs only with schedule='{record.schedule}'"
 
 
 def best(verdicts: list[Verdict], request: Request) -> Verdict:

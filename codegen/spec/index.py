@@ -4,18 +4,20 @@ Many instances have the same operation, rules or arguments. Each such part is st
 instance holds its position there.
 """
 
-import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import Operand, Operation, Transform
 from gemmery.codegen.spec.record import Argument, Build, Launch, Map, Record, Rule, Step
 
+T = TypeVar("T")
+FamilyKey = tuple[str, str]  # a target, and an operation's slug
 FORMAT = 1
 INDEX = "index.json"
 _PARTS = ("operation", "rules", "launch", "build")
@@ -44,68 +46,101 @@ def dump(records: Iterable[Record]) -> str:
 
 
 def load(folder: Path) -> list[Record]:
-    path = folder / INDEX
-    try:
-        document = json.loads(path.read_bytes())
-        if document["format"] != FORMAT:
-            raise GemmeryError(
-                f"{path} has format {document['format']} and this gemmery reads {FORMAT}; upgrade gemmery"
-            )
-        return _records(document["parts"], document["instances"])
-    except (FileNotFoundError, NotADirectoryError):
-        raise not_a_catalog(folder) from None
-    except OSError as error:
-        raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise GemmeryError(f"{path} is damaged ({error}); delete it and build the catalog again") from None
+    return Index(folder).records()
 
 
 def not_a_catalog(folder: object) -> GemmeryError:
     return GemmeryError(f"{folder} is not a catalog: it has no {INDEX}; make one with `gemmery build -o`")
 
 
-def _records(parts: list[Any], rows: list[dict[str, Any]]) -> list[Record]:
-    @functools.cache
-    def operation(position: int) -> Operation:
-        stored = parts[position]
+class Index:
+    """An index as it was read. Records are made only for the families that are asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / INDEX
+        self._rows: dict[FamilyKey, list[dict[str, Any]]] = {}
+        self._families: dict[FamilyKey, list[Record]] = {}
+        self._made: dict[tuple[object, int], Any] = {}
+        with self._reading():
+            document = json.loads(self._path.read_bytes())
+            if document["format"] != FORMAT:
+                raise GemmeryError(
+                    f"{self._path} has format {document['format']} and this gemmery reads {FORMAT}; upgrade gemmery"
+                )
+            self._parts: list[Any] = document["parts"]
+            for row in document["instances"]:
+                self._rows.setdefault((row["target"], self._parts[row["operation"]]["slug"]), []).append(row)
+
+    @property
+    def keys(self) -> Iterable[FamilyKey]:
+        return self._rows.keys()
+
+    def family(self, key: FamilyKey) -> list[Record]:
+        if key not in self._families:
+            with self._reading():
+                self._families.setdefault(key, list(map(self._record, self._rows.get(key, ()))))
+        return self._families[key]
+
+    def records(self) -> list[Record]:
+        return sorted((record for key in self.keys for record in self.family(key)), key=lambda record: record.name)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            raise not_a_catalog(self._path.parent) from None
+        except OSError as error:
+            raise GemmeryError(f"cannot read {self._path}: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise GemmeryError(f"{self._path} is damaged ({error}); delete it and build the catalog again") from None
+
+    def _record(self, row: dict[str, Any]) -> Record:
         typed = {
-            "a": DType(stored["a"]),
-            "b": DType(stored["b"]),
-            "outs": tuple(map(DType, stored["outs"])),
-            "factors": tuple(map(DType, stored["factors"])),
-            "scale_block": _tuples(stored["scale_block"]),
-            **{side: stored[side] and Transform(**_with_operands(stored[side])) for side in ("a_op", "b_op")},
+            "tile": tuple(row["tile"]),
+            "waves": tuple(row["waves"]),
+            "cluster": tuple(row["cluster"]),
+            "operation": self._part(_operation, row["operation"]),
+            "rules": self._part(_rules, row["rules"]),
+            "launch": self._part(self._launch, row["launch"]),
+            "build": Build(**row["build"]),
         }
-        return Operation(**_with_operands(stored) | typed)
+        return Record(**row | typed)
 
-    @functools.cache
-    def rules(position: int) -> tuple[Rule, ...]:
-        return tuple(Rule(*rule) for rule in parts[position])
+    def _part(self, make: Callable[[Any], T], position: int) -> T:
+        if (make, position) not in self._made:
+            self._made[make, position] = make(self._parts[position])
+        made: T = self._made[make, position]
+        return made
 
-    @functools.cache
-    def arguments(position: int) -> tuple[Argument, ...]:
-        return tuple(
-            Argument(name, kind, value, box and Map(*_tuples(box))) for name, kind, value, box in parts[position]
-        )
-
-    @functools.cache
-    def launch(position: int) -> Launch:
-        stored = parts[position]
+    def _launch(self, stored: Any) -> Launch:
         typed = {
             "definitions": _tuples(stored["definitions"]),
-            "arguments": arguments(stored["arguments"]),
-            "row": arguments(stored["row"]),
+            "arguments": self._part(_arguments, stored["arguments"]),
+            "row": self._part(_arguments, stored["row"]),
             "steps": tuple(Step(*step) for step in stored["steps"]),
         }
         return Launch(**stored | typed)
 
-    records = []
-    for row in rows:
-        row |= {name: tuple(row[name]) for name in ("tile", "waves", "cluster")}
-        row |= {"operation": operation(row["operation"]), "rules": rules(row["rules"]), "launch": launch(row["launch"])}
-        row["build"] = Build(**row["build"])
-        records.append(Record(**row))
-    return records
+
+def _operation(stored: Any) -> Operation:
+    typed = {
+        "a": DType(stored["a"]),
+        "b": DType(stored["b"]),
+        "outs": tuple(map(DType, stored["outs"])),
+        "factors": tuple(map(DType, stored["factors"])),
+        "scale_block": _tuples(stored["scale_block"]),
+        **{side: stored[side] and Transform(**_with_operands(stored[side])) for side in ("a_op", "b_op")},
+    }
+    return Operation(**_with_operands(stored) | typed)
+
+
+def _rules(stored: Any) -> tuple[Rule, ...]:
+    return tuple(Rule(*rule) for rule in stored)
+
+
+def _arguments(stored: Any) -> tuple[Argument, ...]:
+    return tuple(Argument(name, kind, value, box and Map(*_tuples(box))) for name, kind, value, box in stored)
 
 
 def _with_operands(stored: dict[str, Any]) -> dict[str, Any]:

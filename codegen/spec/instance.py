@@ -79,6 +79,7 @@ class Instance(Choices):
             cluster=self.cluster,
             stages=geometry.stages,
             pingpong=self.pingpong,
+            defers_store=geometry.defers_store,
             aligned=self.aligned,
             threads=geometry.threads,
             lds_bytes=geometry.lds_bytes,

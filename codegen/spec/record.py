@@ -92,6 +92,7 @@ class Record:
     cluster: tuple[int, int]
     stages: int
     pingpong: bool
+    defers_store: bool
     aligned: str
     threads: int
     lds_bytes: int

@@ -97,7 +97,9 @@ def _judgement(verdict: Verdict) -> dict[str, object]:
         "name": verdict.instance.name,
         "supported": verdict.supported,
         "reasons": verdict.reasons,
-        "passed_over": verdict.passed_over,
+        "basis": verdict.basis,
+        "notes": verdict.notes,
+        "tuned_seconds": verdict.tuned and verdict.tuned.seconds,
         "splits": estimate and estimate.splits,
         "modelled_seconds": estimate and estimate.seconds,
     }

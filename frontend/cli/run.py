@@ -26,7 +26,7 @@ from gemmery.runtime.catalog import Catalog, Files
 from gemmery.runtime.devices.base import Device
 from gemmery.runtime.problem import Problem
 from gemmery.runtime.request import Request
-from gemmery.runtime.selection import Verdict, best, judge
+from gemmery.runtime.selection import Family, Verdict, best
 from gemmery.settings import Settings
 
 Task = tuple[str, Record, Files]  # the first is a device's name
@@ -127,7 +127,7 @@ def profile(
         a_op=a_op, b_op=b_op, scale_block=options.parse_scale_block(scale_block),
         operands=options.parse_operands(operands), out_dtype=options.parse_out_dtypes(out_dtype),
         lda=lda, ldb=ldb, ldc=ldc, alignment=alignment, batch=batch, groups=groups, packed=packed,
-        schedule=schedule, splits=splits, compute_units=on.compute_units,
+        schedule=schedule, splits=splits, compute_units=on.compute_units, device_model=on.model,
     )  # fmt: skip
     if 0 in (m, n, batch):
         raise GemmeryError("the result is empty, so nothing is launched; make M, N and the batch at least 1")
@@ -181,7 +181,7 @@ def _compiled_choices(device: Device, request: Request) -> list[Choice]:
     settings, instances = Settings.current(), family(request)
     if not settings.may_compile:
         raise GemmeryError("GEMMERY_COMPILE=0 forbids compiling; name a catalog to profile")
-    supported = _supported(judge((instance.record for instance in instances.values()), request), request)
+    supported = _supported(Family(instance.record for instance in instances.values()).judge(request), request)
     if device.simulated:
         for record, _ in supported:
             check_simulated_size(request, record)

@@ -5,7 +5,7 @@ import pytest
 import gemmery
 from gemmery.codegen.spec.expansion import default_instances
 from gemmery.devices import gpu_names, open_device
-from gemmery.runtime.selection import judge
+from gemmery.runtime.selection import Family
 
 pytestmark = pytest.mark.gpu
 
@@ -16,9 +16,9 @@ def test_staged_operands_arrive_whole(pingpong):
     device, (m, n, k) = open_device(gpu_names()[0]), (16384, 4096, 512)
     request = gemmery.Problem(m, n, k, dtype="bf16", epilogue="gated", target=device.target.name).request
     family = [one for one in default_instances(device.target, request.operation) if one.geometry.staged]
-    verdicts = judge([one.record for one in family if one.pingpong == pingpong], request)[:5]
-    if not verdicts:
+    if not family:
         pytest.skip("this GPU has no TMA")
+    verdicts = Family(one.record for one in family if one.pingpong == pingpong).judge(request)[:5]
     a, w, d0, d1 = (torch.randn(shape, device="cuda").bfloat16() for shape in [(m, k), (n, k), (m, n), (m, n)])
     exact = (a.double() @ w.double().T) * d0.double().sigmoid() + d1.double()
     for verdict in verdicts:

@@ -1,0 +1,91 @@
+"""Finding the tuning result that bears on a request."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gemmery.codegen.spec.operation import Operand
+from gemmery.codegen.spec.tunings import Sizes, Tuned
+from gemmery.runtime.request import Request, Values
+
+WIDEST_ACCESS = 16  # bytes
+NEAR = 2  # times larger or smaller, in each size
+Alignment = tuple[int, int, int]
+
+
+class Found(NamedTuple):
+    result: Tuned | None = None
+    exact: bool = False
+    notes: tuple[str, ...] = ()  # why a result for this very problem is not used
+
+
+def result_for(request: Request, instance: str, splits: int, seconds: float, exhaustive: bool = False) -> Tuned:
+    card = request.target.name, request.model or "", request.units
+    problem = request.operation.slug, sizes_of(request), alignment_of(request)
+    return Tuned(*card, *problem, instance, splits, seconds, exhaustive)
+
+
+def sizes_of(request: Request) -> tuple[Sizes, ...]:
+    return tuple((group["m"], group["n"], group["k"], group["batch"]) for group in request.groups)
+
+
+def alignment_of(request: Request) -> Alignment:
+    """The power of two, up to 16 bytes, to which every row is aligned: of A, of B, and of the epilogue's tensors."""
+    operation, found = request.operation, [WIDEST_ACCESS] * 3
+    for name, tensor in operation.tensors.items():
+        which = 0 if name == "a" else 1 if name in ("b", "b1") else 2
+        if tensor.axes and (which < 2 or name in operation.outputs or name in operation.inputs):
+            for group in request.groups:
+                found[which] = math.gcd(found[which], _row_alignment(name, tensor, group))
+    return found[0], found[1], found[2]
+
+
+def _row_alignment(name: str, tensor: Operand, values: Values) -> int:
+    """1 for rows that are not contiguous, or that do not follow each other."""
+    *outer, inner = (values[f"{name}_{axis}"] for axis in tensor.axes)
+    if inner != 1 or min(outer, default=1) <= 0 or values[f"{name}_g"] < 0:
+        return 1
+    return math.gcd(values[name], math.gcd(values[f"{name}_g"], *outer) * tensor.dtype.size)
+
+
+class Results:
+    """Those of one target and operation, for a family with these instances."""
+
+    def __init__(self, results: Sequence[Tuned], names: set[str]) -> None:
+        self._names = names
+        self._by_sizes: dict[tuple[Sizes, ...], list[Tuned]] = {}
+        self._by_weights: dict[tuple[int, int], list[Tuned]] = {}
+        for result in sorted(results):
+            self._by_sizes.setdefault(result.sizes, []).append(result)
+            if len(result.sizes) == 1 and result.instance in names:
+                self._by_weights.setdefault(result.sizes[0][1:3], []).append(result)
+
+    def find(self, request: Request, alignment: Alignment) -> Found:
+        """The result for this card and problem, or else the nearest from a card with as many units."""
+        sizes, notes = sizes_of(request), []
+        for result in self._by_sizes.get(sizes, ()):
+            if result.alignment != alignment:
+                continue
+            if result.units != request.units or request.model not in (None, result.model):
+                here = f"{request.model or request.target.name} with {request.units}"
+                notes.append(f"it was tuned on {result.model} with {result.units} compute units, and this is {here}")
+            elif result.instance not in self._names:
+                notes.append(f"its tuned instance, {result.instance}, is not in the catalog")
+            else:
+                return Found(result, exact=True)
+        nearest = self._nearest(sizes[0], request.units, alignment) if len(sizes) == 1 else None
+        return Found(nearest, notes=tuple(notes))
+
+    def _nearest(self, sizes: Sizes, units: int, alignment: Alignment) -> Tuned | None:
+        near = []
+        for (n, k), results in self._by_weights.items():
+            if _apart(n, sizes[1]) <= NEAR and _apart(k, sizes[2]) <= NEAR:
+                for result in results:
+                    ratios = list(map(_apart, result.sizes[0], sizes))
+                    if result.units == units and result.alignment == alignment and max(ratios) <= NEAR:
+                        near.append((math.prod(ratios), result))
+        return min(near)[1] if near else None
+
+
+def _apart(one: int, other: int) -> float:
+    return max(one, other, 1) / max(min(one, other), 1)

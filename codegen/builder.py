@@ -8,18 +8,20 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from filelock import FileLock
 
+from gemmery.codegen.cluster import cluster_toolchain, connected
 from gemmery.codegen.machine_code import check_barriers
 from gemmery.codegen.render import render
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.record import Build, Record, argument_offsets
+from gemmery.codegen.spec.targets import Target
 from gemmery.codegen.storage import publish, write
 from gemmery.codegen.toolchains import Compiled, CompileError, Toolchain, find_toolchain
 
@@ -45,11 +47,32 @@ def build_instances(
     compiler: str | None = None,
     jobs: int | None = None,
     on_done: Callable[[], object] = lambda: None,
+    *,
+    ray: str | None = None,
 ) -> Outcome:
-    """Add instances to the catalog in `folder`. One that does not compile fails alone."""
-    toolchains = {target: find_toolchain(target, compiler) for target in {instance.target for instance in instances}}
+    """Add instances to the catalog in `folder`. One that does not compile fails alone.
+
+    With `ray`, a cluster's address, its nodes run the compilers, and this process still writes every file.
+    """
+    targets = {instance.target for instance in instances}
+    if ray is None:
+        local = {target: find_toolchain(target, compiler) for target in targets}
+        return _build_all(instances, local, folder, jobs or len(os.sched_getaffinity(0)), on_done)
+    with connected(ray) as cluster:
+        remote = {target: cluster_toolchain(cluster, target, compiler) for target in targets}
+        cores = max((toolchain.cores for toolchain in remote.values()), default=1)
+        return _build_all(instances, remote, folder, jobs or cores, on_done)
+
+
+def _build_all(
+    instances: Sequence[Instance],
+    toolchains: Mapping[Target, Toolchain],
+    folder: Path,
+    jobs: int,
+    on_done: Callable[[], object],
+) -> Outcome:
     outcome, published = Outcome(), time.monotonic()
-    pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+    pool = ThreadPoolExecutor(jobs)
     try:
         for name in ("sources", "objects", ".locks"):
             (folder / name).mkdir(parents=True, exist_ok=True)

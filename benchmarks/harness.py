@@ -83,7 +83,7 @@ def _candidates(case: Case, catalog: gemmery.Catalog, most: int) -> dict[str, Ca
     ranked = [
         (verdict.instance.name, verdict.estimate) for verdict in catalog.explain(case.problem) if verdict.estimate
     ]
-    ours = partial(case.ours, catalog=catalog, workspace=_workspace())
+    ours = partial(case.ours, catalog=catalog, workspace=workspace())
     return {
         f"{name} /{count}" if count else name: partial(ours, instance=name, splits=count)
         for name, (seconds, splits, *_) in ranked[:most]
@@ -93,7 +93,7 @@ def _candidates(case: Case, catalog: gemmery.Catalog, most: int) -> dict[str, Ca
 
 
 @cache
-def _workspace() -> Any:
+def workspace() -> Any:
     return torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
 
 
@@ -103,7 +103,7 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
     sets += [case.make() for _ in range(min(ROTATED_BYTES // size + 1, 63))]
     exact = case.exact(**sets[0]).double()
     peer_error = case.error or max(_error(peer(**sets[0]), exact) for peer in case.peers.values())
-    once = _interleaved({"peer": Replay(next(iter(case.peers.values())), sets)}, 1)["peer"] * len(sets) * 1e-6
+    once = interleaved({"peer": Replay(next(iter(case.peers.values())), sets)}, 1)["peer"] * len(sets) * 1e-6
     repeats = max(round(_REPLAY_SECONDS / once), 1)
 
     def checked(label: str, call: Call) -> float:
@@ -115,7 +115,7 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
 
     calls = _candidates(case, catalog, most)
     errors = {label: checked(label, call) for label, call in calls.items()}
-    screened = _interleaved({label: Replay(call, sets, -(-repeats // 3)) for label, call in calls.items()}, 3)
+    screened = interleaved({label: Replay(call, sets, -(-repeats // 3)) for label, call in calls.items()}, 3)
 
     untuned = next(iter(calls))
     finalists = [untuned, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]]
@@ -123,9 +123,9 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
         label: Replay(call, sets, repeats)
         for label, call in ({n: calls[n] for n in finalists} | dict(case.peers)).items()
     }
-    times = _interleaved(replays, 7)
+    times = interleaved(replays, 7)
     best = min(finalists, key=times.__getitem__)
-    times = _interleaved({label: replays[label] for label in (untuned, best, *case.peers)}, _ROUNDS)
+    times = interleaved({label: replays[label] for label in (untuned, best, *case.peers)}, _ROUNDS)
     peer = min(case.peers, key=times.__getitem__)
     return Result(
         case.name,
@@ -142,7 +142,7 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
     )
 
 
-def _interleaved(replays: Mapping[str, Replay], rounds: int) -> dict[str, float]:
+def interleaved(replays: Mapping[str, Replay], rounds: int) -> dict[str, float]:
     """All is queued before anything is awaited, in shuffled rounds, so each meets the same clocks on average."""
     chance = random.Random(0)
     order = [label for _ in range(rounds) for label in chance.sample(list(replays), len(replays))]
@@ -165,7 +165,7 @@ def target() -> str:
     return str(properties.gcnArchName) if torch.version.hip else f"sm_{properties.major}{properties.minor}"
 
 
-def _family(problem: gemmery.Problem) -> gemmery.Spec:
+def family_of(problem: gemmery.Problem) -> gemmery.Spec:
     same = {name: getattr(problem, name) for name in ("epilogue", "out_dtype", "a_op", "b_op", "scale_block")}
     given = {name: value for name, value in (same | {"operands": problem.operands}).items() if value}
     groups = "packed" if problem.groups else "none"
@@ -183,7 +183,7 @@ def run(description: str | None, cases: Sequence[Case]) -> None:
     if not cases:
         parser.error(f"no group or case is called {' or '.join(arguments.only)}")
 
-    specs = [_family(case.problem) for case in cases]
+    specs = [family_of(case.problem) for case in cases]
     folder = Settings.current().cache_path / "benchmarks"
     catalog = gemmery.build([*specs, *arguments.spec], targets=[target()], out=folder)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in microseconds")

@@ -1,4 +1,4 @@
-"""Which instances support a problem, and in what order they rank: by an exact tuning result, a near one, or the model."""
+"""Which instances support a problem, and how they rank: by an exact tuning result, a nearby one, or the model."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence

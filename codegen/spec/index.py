@@ -96,7 +96,7 @@ class Index:
             raise GemmeryError(f"{self._path} is damaged ({error}); delete it and build the catalog again") from None
 
     def _record(self, row: dict[str, Any]) -> Record:
-        typed = {
+        typed: dict[str, Any] = {
             "tile": tuple(row["tile"]),
             "waves": tuple(row["waves"]),
             "cluster": tuple(row["cluster"]),

@@ -1,0 +1,75 @@
+"""Seeded random problems of the kinds that models have: one set to fit the cost model, and another to test it."""
+
+import csv
+import math
+import random
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+Fields = dict[str, Any]  # of a Problem, all but its target
+OPERATIONS: Mapping[str, Fields] = {
+    "plain": {"dtype": "bf16"},
+    "batched": {"dtype": "bf16"},
+    "bias_relu": {"dtype": "bf16", "epilogue": "bias_relu"},
+    "fastgelu": {"dtype": "bf16", "epilogue": "fastgelu"},
+    "gated": {"dtype": "bf16", "epilogue": "gated"},
+    "bilinear": {"dtype": "bf16", "epilogue": "bilinear"},
+    "swiglu": {"dtype": "bf16", "epilogue": "silu(acc0) * acc1"},
+    "grouped": {"dtype": "bf16"},
+    "fp8": {"dtype": "e4m3"},
+    "scaled": {"dtype": "e4m3", "scale_block": [1, 128, 128]},
+    "i8 weights": {"dtype": "bf16 x i8", "b_op": "b * scale", "operands": {"scale": "f32[n]"}},
+    "f32": {"dtype": "f32"},
+    "layernorm": {"dtype": "bf16", "epilogue": "layernorm(acc, g, h)", "operands": {"g": "[n]", "h": "[n]"}},
+}
+_FITTED = {"plain": 230, "batched": 15, "bias_relu": 40, "fastgelu": 45, "gated": 40, "bilinear": 40, "swiglu": 30}
+_FITTED |= {"grouped": 25, "fp8": 30, "scaled": 10, "i8 weights": 25, "f32": 20, "layernorm": 10}
+_HELD_OUT = {"plain": 80, "bias_relu": 20, "fastgelu": 20, "gated": 20, "bilinear": 20}
+_WIDTHS = (768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 12288, 13824, 16384)
+_MOST_WORK, _MOST_ELEMENTS = 2.5e11, 2e8
+
+
+def fitted() -> list[tuple[str, Fields]]:
+    return _draw(1, _FITTED, set())
+
+
+def held_out() -> list[tuple[str, Fields]]:
+    """None has the sizes of a fitted one."""
+    return _draw(2, _HELD_OUT, {(fields["m"], fields["n"], fields["k"]) for _, fields in fitted()})
+
+
+def _draw(seed: int, counts: Mapping[str, int], taken: set[tuple[int, int, int]]) -> list[tuple[str, Fields]]:
+    with Path(__file__).with_name("dense.csv").open() as file:
+        taken = taken | {(int(row["m"]), int(row["n"]), int(row["k"])) for row in csv.DictReader(file)}
+    chance = random.Random(seed)
+    return [(kind, one) for kind, count in counts.items() for one in islice(_problems(chance, kind, taken), count)]
+
+
+def _problems(chance: random.Random, kind: str, taken: set[tuple[int, int, int]]) -> Iterator[Fields]:
+    def between(low: int, high: int) -> int:
+        return round(math.exp(chance.uniform(math.log(low), math.log(high))))
+
+    def width() -> int:
+        """Mostly a model's; sometimes anything that is aligned; now and then an odd one."""
+        luck = chance.random()
+        if luck < 0.55:
+            return chance.choice(_WIDTHS)
+        multiple = 64 if luck < 0.85 else 16 if luck < 0.96 else 1
+        return between(64, 40000) // multiple * multiple
+
+    while True:
+        m = between(1, 16384) if chance.random() < 0.6 else between(48, 16384)
+        m = 1 << round(math.log2(m)) if chance.random() < 0.5 else m
+        n, k = width(), width()
+        count = between(2, 64) if kind in ("batched", "grouped") else 1
+        times = count if kind == "batched" else 1
+        work = times * m * n * k * {"f32": 16, "swiglu": 2}.get(kind, 1)
+        if (
+            work <= _MOST_WORK
+            and max(times * m * max(n, k), count * n * k) <= _MOST_ELEMENTS
+            and (m, n, k) not in taken
+        ):
+            several = {"batched": {"batch": count}, "grouped": {"groups": count}}.get(kind, {})
+            yield {"m": m, "n": n, "k": k, **OPERATIONS[kind], **several}

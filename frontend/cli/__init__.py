@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemmery.cli import build, doctor, query, run
+from gemmery.cli import build, doctor, query, run, shapes
 from gemmery.codegen.spec.errors import GemmeryError
 
 # Without markup, help keeps declarations such as f16[n] as they are written.
@@ -21,6 +21,7 @@ app.command("build")(build.build)
 app.command("list")(query.list_instances)
 app.command("select")(query.select)
 app.command("show")(query.show)
+app.command("shapes")(shapes.shapes)
 app.command("verify")(run.verify)
 app.command("profile")(run.profile)
 app.command("doctor")(doctor.doctor)

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from gemmery.cli.output import warn
+from gemmery.cli import options
+from gemmery.cli.output import print_json, print_table, warn
 from gemmery.shapes import Shape, read_shapes
 from gemmery.shapes.reading import merged
+from gemmery.shapes.values import describe_ms
 
 ShapeFiles = Annotated[
     list[Path] | None,
@@ -31,5 +33,47 @@ def read_files(paths: Iterable[Path], tp: int = 1, m: str | None = None, dtype: 
         found = read_shapes(path, tp=tp, m=m, dtype=dtype)
         shapes += found.shapes
         if found.passed_over:
-            warn(f"{path}: passed over {found.passed_over.total()} lines")
+            warn(f"{path}: {found.describe_passed_over()}")
     return merged(shapes)
+
+
+def shapes(
+    paths: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Tables, BLAS or TunableOp logs, or a model's config.json.")
+    ],
+    tp: Tp = 1,
+    m: MRange = None,
+    dtype: DefaultDtype = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the GEMMs that files name, in row-major terms."""
+    found = read_files(paths, tp, m, dtype)
+    if as_json:
+        print_json([_summary(shape) for shape in found])
+    else:
+        print_table([("m", "n", "k", "layout", "dtypes", "count", "from", "details"), *map(_row, found)])
+
+
+def _details(shape: Shape) -> dict[str, object]:
+    names = ("groups", "lda", "ldb", "ldc", "scale_block", "native_fp8", "epilogue")
+    return {name: value for name in names if (value := getattr(shape, name))}
+
+
+def _summary(shape: Shape) -> dict[str, object]:
+    summary: dict[str, object] = {"m": shape.m, "n": shape.n, "k": shape.k, "layout": shape.layout}
+    summary |= {"dtypes": shape.dtypes._asdict(), "batch": shape.batch, "count": shape.count, **_details(shape)}
+    if shape.operands:
+        summary["operands"] = shape.operands
+    if isinstance(shape.ms, range):
+        summary["m_range"] = {"first": shape.ms[0], "last": shape.ms[-1], "step": shape.ms.step}
+    elif len(shape.ms) > 1:
+        summary["m_values"] = shape.ms
+    return summary | {"origin": shape.origin}
+
+
+def _row(shape: Shape) -> tuple[object, ...]:
+    details = ({"batch": shape.batch} if shape.batch != 1 else {}) | _details(shape)
+    return (
+        describe_ms(shape.ms), shape.n, shape.k, shape.layout, "{} x {} -> {}".format(*shape.dtypes), shape.count,
+        shape.origin, ", ".join(f"{name} {value}" for name, value in details.items()),
+    )  # fmt: skip

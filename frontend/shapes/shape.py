@@ -10,6 +10,9 @@ from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.problem import Problem
 
 Ms = range | tuple[int, ...]  # ascending, and never empty
+Scales = tuple[str | None, str | None]  # the declarations of A's and B's
+PER_TENSOR: Scales = ("f32", "f32")
+PER_LINE: Scales = ("f32[m]", "f32[n]")
 _FNUZ = {DType.E4M3: DType.E4M3FNUZ, DType.E5M2: DType.E5M2FNUZ}
 
 
@@ -50,14 +53,19 @@ class Shape:
         fnuz = self.native_fp8 and find_target(target).generation == "cdna3"
         a, b, out = (_FNUZ.get(dtype, dtype) if fnuz else dtype for dtype in self.dtypes)
         names = ("layout", "batch", "groups", "lda", "ldb", "ldc", "epilogue", "operands", "scale_block")
-        keywords = {name: getattr(self, name) for name in names} | {"dtype": (a, b), "out_dtype": out} | overrides
+        keywords: dict[str, Any] = {name: getattr(self, name) for name in names}
+        keywords |= {"dtype": (a, b), "out_dtype": out, **overrides}
         return Problem(self.m if m is None else m, self.n, self.k, target=target, **keywords)
 
 
 @dataclass
 class ShapeFile:
     shapes: list[Shape] = field(default_factory=list)
-    passed_over: Counter[str] = field(default_factory=Counter)  # by reason, as "line(s) with no GEMM"
+    passed_over: Counter[str] = field(default_factory=Counter)  # by what it is, as "line with no GEMM"
+
+    def describe_passed_over(self) -> str:
+        kinds = self.passed_over.most_common()
+        return "passed over " + ", ".join(f"{n} {kind if n == 1 else kind.replace(' ', 's ', 1)}" for kind, n in kinds)
 
 
 class Defaults(NamedTuple):
@@ -65,23 +73,35 @@ class Defaults(NamedTuple):
 
     tp: int
     ms: Ms | None
-    dtype: DType | None
+    dtypes: tuple[DType, DType] | None
 
 
 class PassedOver(Exception):
-    """A line is sound, but holds nothing to build. The message says what it holds."""
+    """A line is sound, but holds nothing to build. The message goes after the word "line"."""
 
 
 def fused(
-    scales: tuple[str | None, str | None] = (None, None),
+    scales: Scales = (None, None),
     bias: str | None = None,
     activation: str | None = None,
+    alpha: bool = False,
+    addend: str | None = None,
+    out_scale: bool = False,
 ) -> dict[str, Any]:
-    """A shape's `epilogue` and `operands`, from the declarations of A's and B's scales and of the bias."""
+    """A shape's `epilogue` and `operands`, in BLAS's order. Scales, bias and addend are given by their declarations."""
     operands = {name: kind for name, kind in zip(("scale_a", "scale_b"), scales, strict=True) if kind}
-    formula = " * ".join(["acc", *operands])
+    formula = " * ".join(["alpha * acc" if alpha or addend else "acc", *operands])
+    if alpha or addend:
+        operands["alpha"] = "f32"
+    if addend:
+        formula += " + where(beta == 0, 0, beta * d)"
+        operands |= {"beta": "f32", "d": addend}
     if bias:
-        formula, operands = f"{formula} + bias", operands | {"bias": bias}
+        formula += " + bias"
+        operands["bias"] = bias
     if activation:
         formula = f"{activation}({formula})"
+    if out_scale:
+        formula = f"({formula}) * scale_out"
+        operands["scale_out"] = "f32"
     return {"epilogue": None if formula == "acc" else formula, "operands": operands}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gemmery.codegen.spec.definition import define, parse_dtypes, parse_layout
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.shapes.shape import Defaults, PassedOver, Shape, Types, fused
+from gemmery.shapes.shape import PER_LINE, PER_TENSOR, Defaults, PassedOver, Shape, Types, fused
 from gemmery.shapes.values import tally, truth, whole
 
 _DELIMITERS = ",;\t| "
@@ -81,15 +81,16 @@ class Table:
         sizes = whole("N", row.get("n")), whole("K", row.get("k"))
         a, b, out = self._types(row)
         # aiter's quantised GEMMs scale each row and each column.
-        scales: tuple[str | None, str | None] = ("f32[m]", "f32[n]") if "q_dtype_w" in row else (None, None)
+        scales = PER_LINE if "q_dtype_w" in row else (None, None)
         if truth("scaleAB", row.get("scaleAB", "")) and "q_dtype_w" not in row:
-            scales = ("f32", "f32")
-        out = out or (DType.BF16 if a.is_integer and scales[0] else define(a, b, epilogue=row.get("epilogue")).outs[0])
+            scales = PER_TENSOR
+        epilogue = None if row.get("epilogue", "none").lower() in ("none", "plain", "acc") else row["epilogue"]
+        out = out or (DType.BF16 if a.is_integer and scales[0] else define(a, b, epilogue=epilogue).outs[0])
         fusion = fused(scales, f"{out}[n]" if truth("bias", row.get("bias", "")) else None)
-        if row.get("epilogue", "none").lower() not in ("none", "plain", "acc"):
-            if scales[0] or (fusion["epilogue"] and "bias" not in row["epilogue"]):
+        if epilogue:
+            if scales[0] or (fusion["epilogue"] and "bias" not in epilogue):
                 raise GemmeryError("the row has an epilogue, and a bias or scales too; give only one of them")
-            fusion["epilogue"] = row["epilogue"]
+            fusion["epilogue"] = epilogue
         lda, ldb, ldc = (whole(name, row[name]) if name in row else None for name in ("lda", "ldb", "ldc"))
         return Shape(
             ms, *sizes, Types(a, b, out), parse_layout(row.get("layout", "rcr")),
@@ -104,4 +105,4 @@ class Table:
             if weights.size > 1:
                 raise GemmeryError(f"q_dtype_w is {weights}; give an 8-bit type, or leave it empty and give dtype")
             return weights, weights, out or (beside if beside.size > 1 else DType.BF16)
-        return *parse_dtypes(row.get("dtype") or self._defaults.dtype or DType.F16), out
+        return *parse_dtypes(row.get("dtype") or self._defaults.dtypes or DType.F16), out

@@ -1,0 +1,46 @@
+"""Logs, in which TunableOp's, hipBLASLt's and rocBLAS's entries lie among whatever else a program printed."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+
+from gemmery.shapes import benches, tunableop
+from gemmery.shapes.blas import Call, from_call
+from gemmery.shapes.shape import PassedOver, Shape
+
+# TunableOp's lines may end in hipBLASLt's YAML, so they come first.
+_READERS: tuple[tuple[str, re.Pattern[str], Callable[[str], Call]], ...] = (
+    ("TunableOp_", tunableop.MARK, tunableop.read_call),
+    ("Validator", tunableop.MARK, tunableop.read_call),
+    ("-bench", benches.COMMAND, benches.read_command),
+    ("function", benches.YAML, benches.read_yaml),
+)
+_ITEM = re.compile(r"\s*-\s+(?:\{[^}]*$|\w+:)")
+_FIELDS = re.compile(r"\s+(?:[^\s-]|$)")
+
+
+def entries(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each entry, with its first line's number. A command goes on after a backslash, and YAML while it is indented."""
+    start, parts = 0, list[str]()
+    for number, line in enumerate(lines, 1):
+        if parts and parts[-1].rstrip().endswith("\\"):
+            parts[-1] = f"{parts[-1].rstrip()[:-1]} {line}"
+        elif parts and _FIELDS.match(line) and _ITEM.match(parts[0]):
+            parts.append(line)
+        else:
+            if parts:
+                yield start, "\n".join(parts)
+            start, parts = number, [line]
+    if parts:
+        yield start, "\n".join(parts)
+
+
+def reader_of(entry: str) -> Callable[[str], Call] | None:
+    if entry.lstrip().startswith("#"):
+        return None
+    return next((read for word, mark, read in _READERS if word in entry and mark.search(entry)), None)
+
+
+def read(entry: str) -> Shape:
+    if reader := reader_of(entry):
+        return from_call(reader(entry))
+    raise PassedOver("with no GEMM")

@@ -45,8 +45,12 @@ class _Ranking(NamedTuple):
 
     @property
     def favourite(self) -> _Row | None:
-        """The model's choice among those that passed."""
-        return min((row for row in self.passed if row.modelled), key=lambda row: row.modelled or 0, default=None)
+        """The model's choice among those that passed. As in selection, one that takes everything comes last."""
+
+        def rank(row: _Row) -> tuple[bool, float | None, str]:
+            return row.measurement.instance.aligned == "none", row.modelled, row.measurement.instance.name
+
+        return min((row for row in self.passed if row.modelled), key=rank, default=None)
 
 
 def check_report_path(path: Path) -> None:
@@ -113,5 +117,5 @@ def _figure(value: float | None) -> str:
     if value is None:
         return "\N{EN DASH}"
     if value < 1:
-        return f"{value:.2g}"
-    return f"{value:,.{1 if value < 1000 else 0}f}"
+        return f"{value:.{2 - math.floor(math.log10(value or 1))}f}"
+    return f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"

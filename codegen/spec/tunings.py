@@ -39,7 +39,10 @@ def dump(results: Iterable[Tuned]) -> str:
 
 
 def load(folder: Path) -> list[Tuned]:
-    path = folder / FILE
+    return read(folder / FILE)
+
+
+def read(path: Path) -> list[Tuned]:
     try:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:

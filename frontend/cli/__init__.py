@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemmery.cli import build, doctor, query, run, shapes
+from gemmery.cli import build, curate, doctor, profile, query, shapes, verify
 from gemmery.codegen.spec.errors import GemmeryError
 
 # Without markup, help keeps declarations such as f16[n] as they are written.
@@ -22,8 +22,10 @@ app.command("list")(query.list_instances)
 app.command("select")(query.select)
 app.command("show")(query.show)
 app.command("shapes")(shapes.shapes)
-app.command("verify")(run.verify)
-app.command("profile")(run.profile)
+app.command("verify")(verify.verify)
+app.command("profile")(profile.profile)
+app.command("prune")(curate.prune)
+app.command("merge")(curate.merge)
 app.command("doctor")(doctor.doctor)
 
 

@@ -1,0 +1,93 @@
+"""`gemmery prune` and `merge`: the commands that make catalogs from catalogs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, echo
+
+from gemmery.cli import options, shapes
+from gemmery.cli.output import counted, print_table, progress, warn
+from gemmery.runtime.catalog import Catalog
+
+if TYPE_CHECKING:
+    from gemmery.curation import Contents, Pruned
+
+_LISTED = 5  # lines under a warning
+
+
+def prune(
+    path: options.CatalogPath,
+    out: Annotated[Path | None, Option("--out", "-o", help="A new catalog's folder. Default: prune in place.")] = None,
+    files: shapes.ShapeFiles = None,
+    tp: shapes.Tp = 1,
+    m: shapes.MRange = None,
+    dtype: shapes.DefaultDtype = None,
+    drop_unused: Annotated[bool, Option("--drop-unused", help="Remove the operations that have no winner.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Name what would be removed, and change nothing.")] = False,
+) -> None:
+    """Keep only a catalog's winners, by tuning or for given shapes, and the instances that take everything."""
+    from gemmery import curation
+
+    catalog, wanted = Catalog(path), shapes.read_files(files or (), tp, m, dtype)
+    with progress("selecting", len(wanted)) as advance:
+        picked, unserved = curation.picks(catalog, wanted, advance)
+    _warn_of(
+        [f"{shape.origin} ({shape.m}x{shape.n}x{shape.k}) on {target}" for target, shape in unserved],
+        "the catalog has no instance for these shapes; `gemmery build --shapes` adds them",
+    )
+    out = (out or path).expanduser()
+    pruned = curation.prune(path.expanduser(), out, picked, drop_unused=drop_unused, dry_run=dry_run)
+    _warn_of_absent(pruned.before)
+    _print_families(pruned)
+    removed = sorted({record.name for record in pruned.before.records} - {record.name for record in pruned.kept})
+    if dry_run:
+        echo("".join(f"would remove {name}\n" for name in removed), nl=False)
+    echo(
+        f"{out} {'would keep' if dry_run else 'keeps'} {len(pruned.kept)} of "
+        f"{counted(len(pruned.before.records), 'instance')}, in {pruned.spare_bytes / 1e6:.2f} MB less"
+    )
+
+
+def merge(
+    paths: Annotated[list[Path], Argument(metavar="CATALOG...", help="Catalogs, or copies of their tuning.json.")],
+    out: Annotated[Path, Option("--out", "-o", help="The catalog to add them to. It may be new, or one of them.")],
+) -> None:
+    """Unite catalogs' instances and tuning results. Of two results for one card and problem, the faster is kept."""
+    from gemmery import curation
+
+    merged, rivals = curation.merge([path.expanduser() for path in paths], out.expanduser())
+    _warn_of(
+        [f"{name}: kept the build from {origin}" for name, origin in sorted(rivals.items())],
+        "these instances were built differently in different catalogs",
+    )
+    _warn_of_absent(merged)
+    echo(f"{out} has {counted(len(merged.records), 'instance')} and {counted(len(merged.results), 'tuning result')}")
+
+
+def _print_families(pruned: "Pruned") -> None:
+    from gemmery.curation import families, takes_everything
+
+    names = {record.name for record in pruned.kept}
+    rows: list[Sequence[object]] = [("target", "operation", "kept", "removed", "")]
+    for family in families(pruned.before.records):
+        kept = [record for record in family if record.name in names]
+        if not any(record.name in pruned.winners for record in family):
+            note = "no winner, so kept whole; --drop-unused removes it" if kept else "no winner"
+        else:
+            note = "" if any(map(takes_everything, kept)) else "it has no instance that takes everything"
+        rows.append((family[0].target, family[0].operation.slug, len(kept), len(family) - len(kept), note))
+    print_table(rows)
+
+
+def _warn_of_absent(contents: "Contents") -> None:
+    _warn_of(
+        sorted({result.instance for result in contents.absent}),
+        "tuning results name instances that the catalog lacks; they are kept, and count once these are built",
+    )
+
+
+def _warn_of(lines: Sequence[str], message: str) -> None:
+    if lines:
+        more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+        warn("\n  ".join([f"{message}:", *lines[:_LISTED], *more]))

@@ -1,0 +1,235 @@
+"""Pruning and merging catalogs.
+
+A writer holds the catalog's lock, and puts files first, the index last and deletions after that. So wherever it is
+killed, the index names only files that are there, and running it again finishes the work.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gemmery.codegen import storage
+from gemmery.codegen.spec import index, tunings
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.tunings import Tuned
+from gemmery.runtime.catalog import Catalog, family_for
+from gemmery.shapes import Shape
+
+Card = tuple[int | None, str | None]  # compute units and model; None for the target's typical card
+
+
+class Contents(NamedTuple):
+    folder: Path
+    records: list[Record]
+    results: list[Tuned]
+
+    @property
+    def absent(self) -> list[Tuned]:
+        """The results whose instances it lacks."""
+        names = {record.name for record in self.records}
+        return [result for result in self.results if result.instance not in names]
+
+
+class Picks(NamedTuple):
+    names: set[str]
+    unserved: list[tuple[str, Shape]]  # by target: those that it has no instance for
+
+
+@dataclass
+class Pruned:
+    before: Contents
+    kept: list[Record] = field(default_factory=list)
+    winners: set[str] = field(default_factory=set)
+    spare_bytes: int = 0  # in the files that are deleted, or that are left behind
+
+
+class Merged(NamedTuple):
+    contents: Contents
+    rivals: dict[str, Path]  # the names whose builds differed, and where each kept build came from
+
+
+def picks(catalog: Catalog, shapes: Sequence[Shape], on_shape: Callable[[], object]) -> Picks:
+    """What selection chooses at each M of each shape, on each target's typical card and on those it was tuned on."""
+    found = Picks(set(), [])
+    cards: dict[str, set[Card]] = {target: {(None, None)} for target in catalog.targets}
+    for result in catalog.results:
+        cards.get(result.target, set()).add((result.units, result.model))
+    with warnings.catch_warnings(action="ignore"):  # of results that do not apply, which is no news here
+        for shape in shapes:
+            for target in cards:
+                names = {name for card in cards[target] for name in _selections(catalog, shape, target, card)}
+                found.names.update(filter(None, names))
+                if None in names:
+                    found.unserved.append((target, shape))
+            on_shape()
+    return found
+
+
+def _selections(catalog: Catalog, shape: Shape, target: str, card: Card) -> Iterator[str | None]:
+    """An instance's name for each M, or None where there is none."""
+    if family_for(catalog, shape.problem(target).request) is None:
+        yield None
+        return
+    for m in shape.ms:
+        try:
+            yield catalog.select(shape.problem(target, m, compute_units=card[0], device_model=card[1])).name
+        except GemmeryError:
+            yield None
+
+
+def prune(folder: Path, out: Path, picked: set[str], *, drop_unused: bool, dry_run: bool) -> Pruned:
+    """Keep the instances that are `picked` or that tuning results name, and those that take everything.
+
+    Nothing is known against the instances of an operation that has no winner, so they stay unless `drop_unused`.
+    """
+    in_place = folder.resolve() == out.resolve()
+    if not in_place and (out / index.INDEX).exists():
+        raise GemmeryError(f"{out} is a catalog already; prune into a new folder, and then `gemmery merge` the two")
+    with _writing(folder) if in_place and not dry_run else nullcontext():
+        before = _contents(folder)
+        winners = {record.name for record in before.records} & {*picked, *(each.instance for each in before.results)}
+        if not winners:
+            raise GemmeryError(
+                f"no instance of {folder} has won anything; run `gemmery tune` first, or give --shapes that it serves"
+            )
+        kept = [one for family in families(before.records) for one in _survivors(family, winners, drop_unused)]
+        for record in kept:
+            storage.read_build(folder, record)  # a damaged winner must not cost the instances that could stand in
+        spare = storage.leftovers(folder, kept)
+        pruned = Pruned(before, kept, winners, sum(path.lstat().st_size for path in spare))
+        if dry_run:
+            return pruned
+        if in_place:
+            storage.write(folder / index.INDEX, index.dump(kept).encode())
+            for path in spare:
+                path.unlink(missing_ok=True)
+        else:
+            _unite([before._replace(records=kept)], out)
+    return pruned
+
+
+def families(records: Iterable[Record]) -> list[list[Record]]:
+    """The instances of each target and operation."""
+    found = defaultdict(list)
+    for record in records:
+        found[record.target, record.operation.slug].append(record)
+    return [found[key] for key in sorted(found)]
+
+
+def takes_everything(record: Record) -> bool:
+    return record.aligned == "none" and record.schedule == "tiles"
+
+
+def _survivors(family: list[Record], winners: set[str], drop_unused: bool) -> list[Record]:
+    kept = [record for record in family if record.name in winners]
+    if not kept:
+        return [] if drop_unused else family
+
+    def merit(record: Record) -> tuple[int, bool, int]:
+        """A large tile, because what it loses on small problems is less than a small tile loses on large ones."""
+        return -len(record.rules), record.name in winners, record.tile[0] * record.tile[1]
+
+    general = max(filter(takes_everything, family), key=merit, default=None)
+    return kept if general is None or general.name in winners else [*kept, general]
+
+
+def merge(paths: Sequence[Path], out: Path) -> Merged:
+    """Add catalogs and files of tuning results to `out`, which keeps what it has."""
+    return _unite([_input(path) for path in paths], out)
+
+
+def _unite(inputs: Sequence[Contents], out: Path) -> Merged:
+    """Of one name's builds the earliest input's is kept. `out` comes first, unless it is among the inputs."""
+    with _writing(out):
+        # Read under the lock, so that what a builder or a tuner has added meanwhile is not lost.
+        own = _contents(out)
+        inputs = [own if each.folder.resolve() == out.resolve() and each.records else each for each in inputs]
+        if not any(each is own for each in inputs):
+            inputs = [own, *inputs]
+        builds: defaultdict[str, list[tuple[Record, Path]]] = defaultdict(list)
+        for each in inputs:
+            for record in each.records:
+                builds[record.name].append((record, each.folder))
+
+        held = {record.name: record for record in own.records}
+        merged = Merged(Contents(out, [], _fastest(result for each in inputs for result in each.results)), {})
+        for name, candidates in builds.items():
+            record, origin = _place(candidates, held.get(name), out)
+            merged.contents.records.append(record)
+            if any(other.build != record.build for other, _ in candidates):
+                merged.rivals[name] = origin
+        if merged.contents.results:
+            storage.write(out / tunings.FILE, tunings.dump(merged.contents.results).encode())
+        storage.write(out / index.INDEX, index.dump(merged.contents.records).encode())
+    return merged
+
+
+def _place(candidates: Sequence[tuple[Record, Path]], held: Record | None, out: Path) -> tuple[Record, Path]:
+    """The first of one name's builds, with its files in `out`, and the folder that it came from."""
+    record, origin = candidates[0]
+    if held and storage.files_of(held) == storage.files_of(record):
+        # These files have one source and one compiler. If their bytes differed, replacing them would break the index.
+        spares = [
+            (other, folder)
+            for other, folder in candidates
+            if other is not held and storage.files_of(other) == storage.files_of(held)
+        ]
+        if not spares or _is_intact(out, held):
+            return held, out
+        record, origin = spares[0]
+    for path, data in storage.read_build(origin, record).items():
+        storage.write(out / path, data)
+    return record, origin
+
+
+def _is_intact(folder: Path, record: Record) -> bool:
+    try:
+        storage.read_build(folder, record)
+    except GemmeryError:
+        return False
+    return True
+
+
+def _fastest(results: Iterable[Tuned]) -> list[Tuned]:
+    """One for each card and problem. Ties are broken too, so that the inputs' order does not count."""
+    slowest_first = sorted(results, key=lambda result: (-result.seconds, result.exhaustive, result))
+    return list({result.key: result for result in slowest_first}.values())
+
+
+def _input(path: Path) -> Contents:
+    if (path / index.INDEX).exists() or (path / tunings.FILE).exists():
+        return _contents(path)
+    remedy = f"give a catalog's folder, or a copy of its {tunings.FILE}"
+    if not path.is_file():
+        fault = f"has neither {index.INDEX} nor {tunings.FILE}" if path.exists() else "does not exist"
+        raise GemmeryError(f"{path} {fault}; {remedy}")
+    try:
+        return Contents(path.parent, [], tunings.read(path))
+    except GemmeryError:
+        if path.name == tunings.FILE:
+            raise
+        raise GemmeryError(f"{path} holds no tuning results that this gemmery can read; {remedy}") from None
+
+
+def _contents(folder: Path) -> Contents:
+    storage.check_contained(folder)
+    records = index.load(folder) if (folder / index.INDEX).exists() else []
+    storage.check_contained(folder, records)
+    return Contents(folder, records, tunings.load(folder))
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    storage.check_contained(folder)
+    try:
+        for name in storage.FOLDERS:
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        with storage.lock(folder):
+            yield
+    except OSError as error:
+        raise GemmeryError(f"cannot write the catalog {folder}: {error.strerror}; give -o a writable folder") from None

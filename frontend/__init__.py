@@ -12,11 +12,12 @@ from gemmery.runtime.problem import Problem
 if TYPE_CHECKING:
     from gemmery.building import build
     from gemmery.codegen.spec.family import Spec
+    from gemmery.tuning import tune
 
-__all__ = ["Catalog", "GemmeryError", "Plan", "Problem", "Spec", "build", "gemm", "grouped_gemm", "plan"]
+__all__ = ["Catalog", "GemmeryError", "Plan", "Problem", "Spec", "build", "gemm", "grouped_gemm", "plan", "tune"]
 
 # These bring pydantic, jinja2 and the compilers, which a program that only launches never loads.
-_LAZY = {"Spec": "gemmery.codegen.spec.family", "build": "gemmery.building"}
+_LAZY = {"Spec": "gemmery.codegen.spec.family", "build": "gemmery.building", "tune": "gemmery.tuning"}
 
 if not TYPE_CHECKING:
 

@@ -1,0 +1,170 @@
+"""`gemmery tune`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+from typer import Argument, Option, echo
+
+from gemmery.cli import options, shapes
+from gemmery.cli.output import counted, print_json, progress, warn
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.catalog import Catalog
+from gemmery.runtime.devices.base import Device
+from gemmery.runtime.problem import Problem
+
+if TYPE_CHECKING:
+    from gemmery.codegen.builder import Outcome
+    from gemmery.codegen.spec.instance import Instance
+    from gemmery.tuning import Job
+
+
+def tune(
+    path: Annotated[
+        Path | None, Argument(metavar="[CATALOG]", help="Default: compile the candidates into the cache.")
+    ] = None,
+    m: Annotated[int | None, Option("-m", "-M", help="Rows of A and of the output.")] = None,
+    n: Annotated[int | None, Option("-n", "-N", help="Columns of B and of the output.")] = None,
+    k: Annotated[int | None, Option("-k", "-K", help="Columns of A and rows of B.")] = None,
+    dtype: shapes.DefaultDtype = None,
+    layout: options.Layout = "rcr",
+    epilogue: options.Epilogue = None,
+    a_op: options.AOp = None,
+    b_op: options.BOp = None,
+    operands: options.Operands = None,
+    scale_block: options.ScaleBlock = None,
+    out_dtype: options.OutDtype = None,
+    lda: options.Leading = None,
+    ldb: options.Leading = None,
+    ldc: options.Leading = None,
+    alignment: options.Alignment = 16,
+    batch: options.Batch = 1,
+    groups: options.Groups = None,
+    packed: options.Packed = True,
+    files: shapes.ShapeFiles = None,
+    tp: shapes.Tp = 1,
+    m_range: shapes.MRange = None,
+    top: Annotated[int | None, Option(min=1, help="How many of the cost model's leaders to time. Default: 8.")] = None,
+    every: Annotated[bool, Option("--all", help="Time every instance that supports a problem.")] = False,
+    again: Annotated[bool, Option("--again", help="Time even the problems that have results.")] = False,
+    target: Annotated[str | None, Option(help="As gfx942. Default: that of the first GPU that suits.")] = None,
+    devices: Annotated[
+        list[str] | None, Option("--device", help="As hip:0. May be repeated. Default: every GPU of the target.")
+    ] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Compile and time on this Ray cluster.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a report of what was timed.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time the leading instances for each problem, and store the fastest right one. Run it again to resume."""
+    from gemmery import tuning
+    from gemmery.report import check_report_path
+    from gemmery.workers import open_workers
+
+    described: dict[str, Any] = {
+        "layout": layout, "epilogue": epilogue, "a_op": a_op, "b_op": b_op,
+        "operands": options.parse_operands(operands) or None, "scale_block": options.parse_scale_block(scale_block),
+        "out_dtype": options.parse_out_dtypes(out_dtype), "lda": lda, "ldb": ldb, "ldc": ldc, "alignment": alignment,
+        "batch": batch, "groups": groups, "packed": packed,
+    }  # fmt: skip
+    # Those that the user gives hold for a file's shapes too.
+    given = {name: value for name, value in described.items() if value != getattr(Problem, name)}
+    if top and every:
+        raise GemmeryError("--top and --all contradict each other; leave one out")
+    if files and (m, n, k) != (None, None, None):
+        raise GemmeryError("--shapes gives the sizes; leave -m, -n and -k out, and give a model's M with --m-range")
+    if not files and (tp != 1 or m_range):
+        raise GemmeryError("--tp and --m-range apply to a file of shapes; name one with --shapes")
+    if not files and None in (m, n, k):
+        raise GemmeryError("no problem is given; give -m, -n and -k, or --shapes FILE")
+    if html:
+        check_report_path(html)
+    target = target and find_target(target).name
+    catalog = None if path is None else Catalog(path)
+    listed = shapes.read_files(files or (), tp, m_range, dtype)
+    tuner = tuning.Tuner(catalog, None if every else top or tuning.TOP, again)
+
+    with open_workers(devices or (), ray, warn) as workers:
+        found = [worker.card.target.name for worker in workers]
+        target = target or min(found, key=lambda name: catalog is not None and name not in catalog.targets)
+        if m is None or n is None or k is None:
+            problems = [shape.problem(target, rows, **given) for shape in listed for rows in tuning.ladder(shape.ms)]
+        else:
+            problems = [Problem(m, n, k, target=target, dtype=dtype or "f16", **given)]
+        jobs = tuner.plan(problems, workers)
+        tuner.compile(lambda instances, folder: _compile(instances, folder, ray), warn)
+        for done, job in enumerate(tuner.run(workers, warn), 1):
+            for message in job.rejections:
+                warn(message)
+            echo(f"[{done}/{len(jobs)}] {job.title}: {_outcome(job)}", err=as_json)
+
+    if as_json:
+        print_json([_summary(job) for job in jobs])
+    else:
+        new, old = (
+            sum(bool(job.result) and bool(job.measurements) == timed for job in jobs) for timed in (True, False)
+        )
+        echo(f"{counted(new, 'problem')} tuned, {old} tuned before, in {tuner.folder}")
+    if html:
+        _report(html, [job for job in jobs if job.measurements])
+    tuning.raise_failures(jobs)
+
+
+def _compile(instances: "list[Instance]", folder: Path, ray: str | None) -> "Outcome":
+    from gemmery.codegen.builder import build_instances
+
+    with progress("compiling", len(instances)) as advance:
+        return build_instances(instances, folder, on_done=advance, ray=ray)
+
+
+def _model_seconds(job: "Job") -> float | None:
+    """What the cost model's own choice took."""
+    times = {(each.instance.name, each.splits): each.seconds for each in job.measurements}
+    return times.get((job.candidates[0].record.name, job.candidates[0].splits)) if job.candidates else None
+
+
+def _outcome(job: "Job") -> str:
+    if not (result := job.result):
+        return f"FAILED: {str(job.error).splitlines()[0]}"
+    line = f"{result.seconds * 1e6:.1f} us on {result.model}, {result.instance}"
+    line += f" ({result.splits} splits)" if result.splits > 1 else ""
+    if not job.measurements:
+        return f"{line}; tuned before"
+    untuned = _model_seconds(job)
+    return line + (f"; {untuned / result.seconds:.2f}x the model's choice" if untuned else "")
+
+
+def _summary(job: "Job") -> dict[str, object]:
+    problem, result = job.problem, job.result
+    return {
+        **{key: getattr(problem, key) for key in ("m", "n", "k", "batch", "groups")},
+        "operation": job.request.operation.slug,
+        "target": job.card.target.name,
+        "model": job.card.model,
+        "units": job.card.compute_units,
+        "status": "failed" if job.error else "tuned" if job.measurements else "kept",
+        "error": job.error,
+        "name": result and result.instance,
+        **{key: result and getattr(result, key) for key in ("splits", "seconds", "exhaustive")},
+        "untuned_seconds": _model_seconds(job),
+        "candidates": [
+            {"name": each.instance.name, "splits": each.splits, "seconds": each.seconds, "fault": each.fault}
+            for each in job.measurements
+        ],
+    }
+
+
+def _report(path: Path, jobs: "list[Job]") -> None:
+    """A page is for one kind of card, so those after the first get numbered files."""
+    from gemmery.report import Section, write_report
+
+    if not jobs:
+        warn(f"nothing was timed, so {path} is not written; --again times what has been tuned before")
+    for number, card in enumerate(dict.fromkeys(job.card for job in jobs), 1):
+        sections = [
+            Section(
+                job.title, job.measurements, {(one.record.name, one.splits): one.modelled for one in job.candidates}
+            )
+            for job in jobs
+            if job.card == card
+        ]
+        write_report(path if number == 1 else path.with_stem(f"{path.stem}-{number}"), cast("Device", card), sections)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,17 @@ from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.codegen.spec.expansion import Expansion, expand, given_axes
 from gemmery.codegen.spec.family import Spec, read_specs, shipped_families
-from gemmery.codegen.spec.targets import find_target
+from gemmery.codegen.spec.targets import Target, find_target
+from gemmery.demands import borrowed, demands_of, slimmed
 from gemmery.devices import gpu_names, open_device
 from gemmery.runtime.catalog import Catalog, folder_path
+from gemmery.runtime.problem import Problem
+from gemmery.shapes import Shape, read_shapes
+from gemmery.shapes.shape import Ms
+from gemmery.shapes.values import parse_ms
 
 Source = Spec | str | os.PathLike[str]
+Wanted = Problem | Shape | str | os.PathLike[str]
 
 
 def build(
@@ -23,53 +29,131 @@ def build(
     targets: str | Iterable[str] = (),
     *,
     out: str | os.PathLike[str],
+    shapes: Wanted | Iterable[Wanted] | None = None,
+    tp: int = 1,
+    m: int | str | Iterable[int] | None = None,
+    dtype: object = None,
+    candidates: int = 1,
+    compute_units: int | None = None,
     compiler: str | None = None,
     jobs: int | None = None,
+    ray: str | None = None,
 ) -> Catalog:
     """Compile families of instances into the catalog at `out`, which keeps what it has.
 
     Combinations in your own specs that cannot work are dropped, with a warning that gives the reasons.
 
     Args:
-        specs: Specs, TOML files and names of shipped families, or "all". Left out, the family "default".
-        targets: Left out, those of this machine's GPUs.
+        specs: Specs, TOML files and names of shipped families, or "all". Left out, the family "default", or with
+            `shapes`, their own operations.
+        targets: Left out, those of the problems in `shapes`, or else of this machine's GPUs.
+        shapes: Files of shapes, or problems. Only what they need is built, and the instance that takes everything.
+        tp: The GPUs among which a model's layers are split.
+        m: The values of M where a file gives none: numbers, or text such as "1..8192" and "1,16,64".
+        dtype: A's and B's type where a table gives none, or in place of a model's own.
+        candidates: How many of each shape's leading instances to keep, for tuning to choose from.
+        compute_units: Those of the card that will run the shapes, if not of the target's typical one.
         compiler: "hipcc", "clang", "nvcc" or "nvrtc", in place of the one that gemmery would pick.
         jobs: Compilers that run at once. Left out, one for each core.
+        ray: The address of a Ray cluster to compile on.
     """
-    if jobs is not None and (not isinstance(jobs, Integral) or jobs < 1):
-        raise GemmeryError(f"jobs is {jobs!r}; give 1 or more")
-    folder, sources = folder_path(out, "out"), _listed(specs)
-    expansions = expand_all(sources, targets)
-    for message in dropped_requests(sources, expansions):
+    for name, value in (("jobs", 1 if jobs is None else jobs), ("candidates", candidates)):
+        if not isinstance(value, Integral) or value < 1:
+            raise GemmeryError(f"{name} is {value!r}; give 1 or more")
+    folder, sources, notes = folder_path(out, "out"), _listed(specs), list[str]()
+    if shapes is None:
+        if (tp, m, dtype, candidates, compute_units) != (1, None, None, 1, None):
+            raise GemmeryError("tp, m, dtype, candidates and compute_units apply to shapes; give shapes too")
+        expansions = expand_all(sources, targets)
+    else:
+        wanted = list(_read(_listed(shapes), tp, None if m is None else parse_ms(m), dtype, notes.append))
+        expansions = expand_for(wanted, sources, targets, candidates, compute_units, notes.append)
+    for message in (*notes, *dropped_requests(sources, expansions)):
         warnings.warn(message, stacklevel=2)
     instances = [one for family in expansions.values() for one in family.instances.values()]
-    build_instances(instances, folder, compiler, jobs).raise_failures()
+    build_instances(instances, folder, compiler, jobs, ray=ray).raise_failures()
     return Catalog(out)
 
 
 def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str]) -> dict[str, Expansion]:
     """Each target's instances."""
     specs = [spec for source in _listed(sources) or ["default"] for spec in _specs(source)]
-    names = _listed(() if targets is None else targets) or [open_device(name).target.name for name in gpu_names()]
-    if not names:
-        raise GemmeryError("no target is given and there is no GPU to take one from; name one, such as gfx942")
+    return {target.name: _expand(specs, target) for target in _targets(targets)}
+
+
+def expand_for(
+    wanted: Sequence[Shape | Problem],
+    sources: Sequence[Source],
+    targets: str | Iterable[str],
+    candidates: int,
+    compute_units: int | None,
+    note: Callable[[str], object],
+) -> dict[str, Expansion]:
+    """Each target's instances that these shapes need. `note` hears of the specs' operations that are left out."""
+    if not wanted:
+        raise GemmeryError("there are no shapes to build for; give a file that names at least one GEMM")
+    specs = [(spec, not _is_shipped(source)) for source in sources for spec in _specs(source)]
+    given = _listed(() if targets is None else targets)
     expansions = {}
-    for target in (find_target(part) for name in names for part in str(name).replace(";", ",").split(",")):
-        expansions[target.name] = expand(specs, target)
-        if not expansions[target.name].instances:
-            raise GemmeryError(f"no spec applies to {target.name}; add it to a spec's `targets`, or build for another")
+    for target, units in _targets(given or [one.target for one in wanted if isinstance(one, Problem)]).items():
+        own = [one for one in wanted if given or isinstance(one, Shape) or find_target(one.target) == target]
+        named = demands_of(own, target, units if compute_units is None else compute_units)
+        offered = _expand([spec for spec, _ in specs], target) if specs else Expansion()
+        operations, demands = {one.operation for one in offered.instances.values()}, dict(named)
+        for spec, insist in specs:
+            if spec.applies_to(target):
+                demands |= borrowed([one for one in spec.operations() if one in operations], named, insist)
+        if unused := sorted(map(str, operations - demands.keys())):
+            note(
+                f"no shape has the types and layout of {len(unused)} of the specs' {len(operations)} operations on "
+                f"{target.name}, so they are left out; the first is {unused[0]}"
+            )
+        expansions[target.name] = slimmed(offered, demands, target, candidates)
     return expansions
+
+
+def _targets(targets: str | Iterable[str] | None) -> dict[Target, int | None]:
+    """With their compute units, if they are taken from this machine's GPUs."""
+    if names := _listed(() if targets is None else targets):
+        return {find_target(part): None for name in names for part in str(name).replace(";", ",").split(",")}
+    if not (devices := [open_device(name) for name in gpu_names()]):
+        raise GemmeryError("no target is given and there is no GPU to take one from; name one, such as gfx942")
+    return {device.target: device.compute_units for device in devices}
+
+
+def _expand(specs: Iterable[Spec], target: Target) -> Expansion:
+    if not (expansion := expand(specs, target)).instances:
+        raise GemmeryError(f"no spec applies to {target.name}; add it to a spec's `targets`, or build for another")
+    return expansion
+
+
+def _read(
+    wanted: Iterable[object], tp: int, ms: Ms | None, dtype: object, note: Callable[[str], object]
+) -> Iterator[Shape | Problem]:
+    for one in wanted:
+        if isinstance(one, Shape | Problem):
+            yield one
+        elif isinstance(one, str | os.PathLike):
+            found = read_shapes(one, tp=tp, m=ms, dtype=dtype)
+            if found.passed_over:
+                note(f"{one}: {found.describe_passed_over()}")
+            yield from found.shapes
+        else:
+            raise GemmeryError(f"{one!r} is no shape; give a file's path or a gemmery.Problem")
 
 
 def dropped_requests(sources: Sequence[Source], targets: Iterable[str]) -> Iterator[str]:
     """What cannot be built of what the user chose. Shipped families and default spaces drop combinations by design."""
-    shipped = ("all", *shipped_families())
     for target in targets:
         for number, source in enumerate(sources, 1):
-            chosen = [] if source in shipped else [spec for spec in _specs(source) if given_axes(spec)]
+            chosen = [] if _is_shipped(source) else [spec for spec in _specs(source) if given_axes(spec)]
             if (expansion := expand(chosen, find_target(target))).dropped:
                 label = f"spec {number}" if isinstance(source, Spec) else source
                 yield f"{label} on {target}: {expansion.describe_dropped()}"
+
+
+def _is_shipped(source: Source) -> bool:
+    return source in ("all", *shipped_families())
 
 
 def _listed(value: object) -> list[Any]:

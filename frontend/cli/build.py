@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
-from gemmery.cli import options
+from gemmery.cli import options, shapes
 from gemmery.cli.output import counted, progress, warn
 from gemmery.codegen.spec.errors import GemmeryError
 
 if TYPE_CHECKING:
     from gemmery.codegen.builder import Outcome
+    from gemmery.codegen.spec.expansion import Expansion
     from gemmery.codegen.spec.instance import Instance
 
 
@@ -24,26 +25,43 @@ def build(
         list[str] | None, Option("--target", help="As gfx942. May be repeated. Default: this machine's GPUs.")
     ] = None,
     out: Annotated[Path | None, Option("--out", "-o", help="The catalog's folder. It keeps what it has.")] = None,
+    files: shapes.ShapeFiles = None,
+    tp: shapes.Tp = 1,
+    m: shapes.MRange = None,
+    dtype: shapes.DefaultDtype = None,
+    candidates: Annotated[int, Option(min=1, help="Keep this many of each shape's leading instances, to tune.")] = 1,
+    compute_units: Annotated[
+        int | None, Option(min=1, help="Of the card that will run the shapes. Default: the target's typical card's.")
+    ] = None,
     jobs: options.Jobs = None,
     compiler: Annotated[str | None, Option(help="hipcc, clang, nvcc or nvrtc. Default: the first that works.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Count the instances, and say what is dropped and why.")] = False,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Compile on this Ray cluster.")] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Count the instances, estimate time and size, and say what is dropped and why.")
+    ] = False,
 ) -> None:
-    """Compile families of instances into a catalog."""
-    from gemmery.building import dropped_requests, expand_all
+    """Compile families of instances into a catalog; with --shapes, only what those shapes need."""
+    from gemmery.building import dropped_requests, expand_all, expand_for
 
-    expansions = expand_all(sources or (), targets or ())
-    if dry_run:
-        for target, expansion in expansions.items():
-            echo(f"{target}: {counted(len(expansion.instances), 'instance')}, {expansion.describe_dropped()}")
-        return
-    if out is None:
+    started = time.monotonic()
+    if out is None and not dry_run:
         raise GemmeryError("no folder is given for the catalog; name one, as in -o build/catalog")
+    if files:
+        wanted = shapes.read_files(files, tp, m, dtype)
+        expansions = expand_for(wanted, sources or (), targets or (), candidates, compute_units, warn)
+    elif (tp, m, dtype, candidates, compute_units) != (1, None, None, 1, None):
+        raise GemmeryError("--tp, --m-range, --dtype, --candidates and --compute-units apply to shapes; add --shapes")
+    else:
+        expansions = expand_all(sources or (), targets or ())
+    instances = [instance for expansion in expansions.values() for instance in expansion.instances.values()]
+    if dry_run:
+        _print_plan(expansions, instances, jobs, with_names=bool(files))
+        return
+    assert out
     for message in dropped_requests(sources or (), expansions):
         warn(message)
 
-    started = time.monotonic()
-    instances = [instance for expansion in expansions.values() for instance in expansion.instances.values()]
-    outcome = compile_with_progress(instances, out.expanduser(), compiler, jobs)
+    outcome = compile_with_progress(instances, out.expanduser(), compiler, jobs, ray)
     for record in sorted(outcome.records, key=lambda record: record.name):
         if record.build and record.build.spills:
             warn(f"{record.name} spills {counted(record.build.spills, 'register')}; a smaller tile may be faster")
@@ -54,10 +72,24 @@ def build(
     outcome.raise_failures()
 
 
+def _print_plan(
+    expansions: "dict[str, Expansion]", instances: "list[Instance]", jobs: int | None, with_names: bool
+) -> None:
+    from gemmery.build_cost import estimate
+
+    seconds, megabytes = estimate(instances, jobs)
+    duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    echo(f"{counted(len(instances), 'instance')}, an estimated {duration} to compile here and {megabytes:.1f} MB")
+    for target, expansion in expansions.items():
+        echo(f"{target}: {counted(len(expansion.instances), 'instance')}, {expansion.describe_dropped()}")
+        for name in expansion.instances if with_names else ():
+            echo(f"  {name}")
+
+
 def compile_with_progress(
-    instances: "list[Instance]", folder: Path, compiler: str | None, jobs: int | None
+    instances: "list[Instance]", folder: Path, compiler: str | None, jobs: int | None, ray: str | None = None
 ) -> "Outcome":
     from gemmery.codegen.builder import build_instances
 
     with progress("compiling", len(instances)) as advance:
-        return build_instances(instances, folder, compiler, jobs, advance)
+        return build_instances(instances, folder, compiler, jobs, advance, ray=ray)

@@ -10,7 +10,7 @@ from gemmery.cli import options
 from gemmery.cli.output import print_json, print_table, warn
 from gemmery.shapes import Shape, read_shapes
 from gemmery.shapes.reading import merged
-from gemmery.shapes.values import describe_ms
+from gemmery.shapes.values import describe_ms, parse_ms
 
 ShapeFiles = Annotated[
     list[Path] | None,
@@ -28,12 +28,18 @@ DefaultDtype = Annotated[
 
 def read_files(paths: Iterable[Path], tp: int = 1, m: str | None = None, dtype: str | None = None) -> list[Shape]:
     """The files' distinct shapes. What is passed over is counted on stderr."""
-    shapes = []
+    shapes, any_model = list[Shape](), False
     for path in paths:
         found = read_shapes(path, tp=tp, m=m, dtype=dtype)
         shapes += found.shapes
+        any_model |= found.is_model
         if found.passed_over:
             warn(f"{path}: {found.describe_passed_over()}")
+    if shapes and not any_model:
+        if tp != 1:
+            warn("--tp changes nothing, as only a config.json's layers are split")
+        if m is not None and parse_ms(m) not in {shape.ms for shape in shapes}:
+            warn("--m-range changes nothing, as the files give each shape's M")
     return merged(shapes)
 
 

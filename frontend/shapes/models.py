@@ -35,7 +35,7 @@ def read(config: Mapping[str, Any], defaults: Defaults) -> ShapeFile:
         quantised = _quantised(scheme, plain.dtypes.out)
     shapes = [_shape(layer, defaults.ms or USUAL_MS, quantised if layer.quantised else plain) for layer in layers]
     towers = [name for name in ("vision", "audio") if config.get(f"{name}_config")]
-    return ShapeFile(shapes, Counter(f"tower for {name}" for name in towers))
+    return ShapeFile(shapes, Counter(f"tower for {name}" for name in towers), is_model=True)
 
 
 def _shape(layer: Layer, tokens: Ms, numbers: _Numbers) -> Shape:

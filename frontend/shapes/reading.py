@@ -40,7 +40,7 @@ def read_shapes(
     except OSError as error:
         raise GemmeryError(f"cannot read {file}: {error.strerror}") from None
     found = _read(file, text, defaults)
-    return ShapeFile(merged(found.shapes), found.passed_over)
+    return replace(found, shapes=merged(found.shapes))
 
 
 def merged(shapes: Iterable[Shape]) -> list[Shape]:
@@ -95,6 +95,4 @@ def _model(file: Path, text: str, defaults: Defaults) -> ShapeFile:
         raise GemmeryError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}); mend it") from None
     except (GemmeryError, ValueError, RecursionError) as error:
         raise GemmeryError(f"{file}: {error}") from None
-    return ShapeFile(
-        [replace(shape, origin=f"{file.name}:{shape.origin}") for shape in found.shapes], found.passed_over
-    )
+    return replace(found, shapes=[replace(one, origin=f"{file.name}:{one.origin}") for one in found.shapes])

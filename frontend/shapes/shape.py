@@ -62,6 +62,7 @@ class Shape:
 class ShapeFile:
     shapes: list[Shape] = field(default_factory=list)
     passed_over: Counter[str] = field(default_factory=Counter)  # by what it is, as "line with no GEMM"
+    is_model: bool = False
 
     def describe_passed_over(self) -> str:
         kinds = self.passed_over.most_common()

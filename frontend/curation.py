@@ -8,7 +8,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,11 +15,13 @@ from gemmery.codegen import storage
 from gemmery.codegen.spec import index, tunings
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.targets import find_target
 from gemmery.codegen.spec.tunings import Tuned
 from gemmery.runtime.catalog import Catalog, family_for
 from gemmery.shapes import Shape
 
-Card = tuple[int | None, str | None]  # compute units and model; None for the target's typical card
+Card = tuple[int, str | None]  # compute units and model
+Unserved = list[tuple[str, Shape]]  # targets, and shapes that they have no instance for
 
 
 class Contents(NamedTuple):
@@ -35,17 +36,12 @@ class Contents(NamedTuple):
         return [result for result in self.results if result.instance not in names]
 
 
-class Picks(NamedTuple):
-    names: set[str]
-    unserved: list[tuple[str, Shape]]  # by target: those that it has no instance for
-
-
-@dataclass
-class Pruned:
+class Pruned(NamedTuple):
     before: Contents
-    kept: list[Record] = field(default_factory=list)
-    winners: set[str] = field(default_factory=set)
-    spare_bytes: int = 0  # in the files that are deleted, or that are left behind
+    kept: list[Record]
+    winners: set[str]
+    unserved: Unserved
+    spare_bytes: int  # in the files that are deleted, or that are left behind
 
 
 class Merged(NamedTuple):
@@ -53,21 +49,68 @@ class Merged(NamedTuple):
     rivals: dict[str, Path]  # the names whose builds differed, and where each kept build came from
 
 
-def picks(catalog: Catalog, shapes: Sequence[Shape], on_shape: Callable[[], object]) -> Picks:
-    """What selection chooses at each M of each shape, on each target's typical card and on those it was tuned on."""
-    found = Picks(set(), [])
-    cards: dict[str, set[Card]] = {target: {(None, None)} for target in catalog.targets}
-    for result in catalog.results:
-        cards.get(result.target, set()).add((result.units, result.model))
+def prune(
+    catalog: Catalog,
+    out: Path,
+    shapes: Sequence[Shape],
+    *,
+    drop_unused: bool,
+    dry_run: bool,
+    on_shape: Callable[[], object],
+) -> Pruned:
+    """Keep the instances that tuning results name or selection picks for `shapes`, and those that take everything.
+
+    Nothing is known against the instances of an operation that has no winner, so they stay unless `drop_unused`.
+    """
+    folder = catalog.path
+    in_place = folder.resolve() == out.resolve()
+    if not in_place and (out / index.INDEX).exists():
+        raise GemmeryError(f"{out} is a catalog already; prune into a new folder, and then `gemmery merge` the two")
+    picked, unserved = _picks(catalog, shapes, on_shape)
+    with _writing(folder) if in_place and not dry_run else nullcontext():
+        before = _contents(folder)
+        winners = {record.name for record in before.records} & {*picked, *(each.instance for each in before.results)}
+        if not winners:
+            raise GemmeryError(
+                f"no instance of {folder} has won anything; run `gemmery tune` first, or give --shapes that it serves"
+            )
+        kept = [one for family in families(before.records) for one in _survivors(family, winners, drop_unused)]
+        for record in kept:
+            storage.read_build(folder, record)  # a damaged winner must not cost the instances that could stand in
+        spare = storage.leftovers(folder, kept)
+        pruned = Pruned(before, kept, winners, unserved, sum(path.lstat().st_size for path in spare))
+        if dry_run:
+            return pruned
+        if in_place:
+            storage.write(folder / index.INDEX, index.dump(kept).encode())
+            for path in spare:
+                path.unlink(missing_ok=True)
+        else:
+            _unite([before._replace(records=kept)], out)
+    return pruned
+
+
+def _picks(catalog: Catalog, shapes: Sequence[Shape], on_shape: Callable[[], object]) -> tuple[set[str], Unserved]:
+    """What selection chooses at each M of each shape. Every M is tried, since what is missed here is deleted."""
+    picked: set[str] = set()
+    unserved = []
+    cards = {target: _cards(catalog, target) for target in catalog.targets}
     with warnings.catch_warnings(action="ignore"):  # of results that do not apply, which is no news here
         for shape in shapes:
             for target in cards:
                 names = {name for card in cards[target] for name in _selections(catalog, shape, target, card)}
-                found.names.update(filter(None, names))
+                picked.update(filter(None, names))
                 if None in names:
-                    found.unserved.append((target, shape))
+                    unserved.append((target, shape))
             on_shape()
-    return found
+    return picked, unserved
+
+
+def _cards(catalog: Catalog, target: str) -> set[Card]:
+    """Those that the target was tuned on, and its typical one."""
+    tuned: set[Card] = {(result.units, result.model) for result in catalog.results if result.target == target}
+    typical = find_target(target).compute_units
+    return tuned if any(units == typical for units, _ in tuned) else {*tuned, (typical, None)}
 
 
 def _selections(catalog: Catalog, shape: Shape, target: str, card: Card) -> Iterator[str | None]:
@@ -80,37 +123,6 @@ def _selections(catalog: Catalog, shape: Shape, target: str, card: Card) -> Iter
             yield catalog.select(shape.problem(target, m, compute_units=card[0], device_model=card[1])).name
         except GemmeryError:
             yield None
-
-
-def prune(folder: Path, out: Path, picked: set[str], *, drop_unused: bool, dry_run: bool) -> Pruned:
-    """Keep the instances that are `picked` or that tuning results name, and those that take everything.
-
-    Nothing is known against the instances of an operation that has no winner, so they stay unless `drop_unused`.
-    """
-    in_place = folder.resolve() == out.resolve()
-    if not in_place and (out / index.INDEX).exists():
-        raise GemmeryError(f"{out} is a catalog already; prune into a new folder, and then `gemmery merge` the two")
-    with _writing(folder) if in_place and not dry_run else nullcontext():
-        before = _contents(folder)
-        winners = {record.name for record in before.records} & {*picked, *(each.instance for each in before.results)}
-        if not winners:
-            raise GemmeryError(
-                f"no instance of {folder} has won anything; run `gemmery tune` first, or give --shapes that it serves"
-            )
-        kept = [one for family in families(before.records) for one in _survivors(family, winners, drop_unused)]
-        for record in kept:
-            storage.read_build(folder, record)  # a damaged winner must not cost the instances that could stand in
-        spare = storage.leftovers(folder, kept)
-        pruned = Pruned(before, kept, winners, sum(path.lstat().st_size for path in spare))
-        if dry_run:
-            return pruned
-        if in_place:
-            storage.write(folder / index.INDEX, index.dump(kept).encode())
-            for path in spare:
-                path.unlink(missing_ok=True)
-        else:
-            _unite([before._replace(records=kept)], out)
-    return pruned
 
 
 def families(records: Iterable[Record]) -> list[list[Record]]:

@@ -116,6 +116,6 @@ def _roof_share(device: Device, row: _Row) -> float | None:
 def _figure(value: float | None) -> str:
     if value is None:
         return "\N{EN DASH}"
-    if value < 1:
-        return f"{value:.{2 - math.floor(math.log10(value or 1))}f}"
+    if value < 0.1:
+        return f"{value:.{1 - math.floor(math.log10(value or 1))}f}"
     return f"{value:,.{2 if value < 10 else 1 if value < 1000 else 0}f}"

@@ -30,14 +30,13 @@ def prune(
     from gemmery import curation
 
     catalog, wanted = Catalog(path), shapes.read_files(files or (), tp, m, dtype)
+    out = (out or path).expanduser()
     with progress("selecting", len(wanted)) as advance:
-        picked, unserved = curation.picks(catalog, wanted, advance)
+        pruned = curation.prune(catalog, out, wanted, drop_unused=drop_unused, dry_run=dry_run, on_shape=advance)
     _warn_of(
-        [f"{shape.origin} ({shape.m}x{shape.n}x{shape.k}) on {target}" for target, shape in unserved],
+        [f"{shape.origin} ({shape.m}x{shape.n}x{shape.k}) on {target}" for target, shape in pruned.unserved],
         "the catalog has no instance for these shapes; `gemmery build --shapes` adds them",
     )
-    out = (out or path).expanduser()
-    pruned = curation.prune(path.expanduser(), out, picked, drop_unused=drop_unused, dry_run=dry_run)
     _warn_of_absent(pruned.before)
     _print_families(pruned)
     removed = sorted({record.name for record in pruned.before.records} - {record.name for record in pruned.kept})
@@ -45,7 +44,7 @@ def prune(
         echo("".join(f"would remove {name}\n" for name in removed), nl=False)
     echo(
         f"{out} {'would keep' if dry_run else 'keeps'} {len(pruned.kept)} of "
-        f"{counted(len(pruned.before.records), 'instance')}, in {pruned.spare_bytes / 1e6:.2f} MB less"
+        f"{counted(len(pruned.before.records), 'instance')}, saving {pruned.spare_bytes / 1e6:.2f} MB"
     )
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemmery.cli import build, curate, doctor, profile, query, shapes, verify
+from gemmery.cli import build, curate, doctor, profile, query, shapes, verify, tune
 from gemmery.codegen.spec.errors import GemmeryError
 
 # Without markup, help keeps declarations such as f16[n] as they are written.
@@ -26,6 +26,7 @@ app.command("verify")(verify.verify)
 app.command("profile")(profile.profile)
 app.command("prune")(curate.prune)
 app.command("merge")(curate.merge)
+app.command("tune")(tune.tune)
 app.command("doctor")(doctor.doctor)
 
 

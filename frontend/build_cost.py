@@ -14,7 +14,7 @@ class BuildCost(NamedTuple):
 
 
 # For one instance: means over random samples of the shipped families, with the bundled clang and with NVRTC.
-_EACH = {"amd": BuildCost(0.8, 0.06), "nvidia": BuildCost(0.8, 0.08)}
+_EACH = {"amd": BuildCost(0.72, 0.057), "nvidia": BuildCost(0.88, 0.088)}
 
 
 def estimate(instances: Sequence[Instance], jobs: int | None) -> BuildCost:

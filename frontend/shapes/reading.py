@@ -59,7 +59,9 @@ def _read(file: Path, text: str, defaults: Defaults) -> ShapeFile:
     for number, entry in logs.entries(lines):
         starts.setdefault(entry, number)
         repeats[entry] += 1
-    if file.suffix.lower() != ".json" and any(map(logs.reader_of, starts)):
+    is_json = re.match(r'\s*\{\s*["}]', text) or file.suffix.lower() == ".json"
+    # A table's other columns may quote a log, and a log may print tables.
+    if not is_json and not tables.header(lines[0]) and any(map(logs.reader_of, starts)):
         return _gather(file, ((starts[entry], entry, times) for entry, times in repeats.items()), logs.read)
     if re.match(r"\s*\{", text):
         return _model(file, text, defaults)

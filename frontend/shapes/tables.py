@@ -11,12 +11,13 @@ from gemmery.shapes.shape import PER_LINE, PER_TENSOR, Defaults, PassedOver, Sha
 from gemmery.shapes.values import tally, truth, whole
 
 _DELIMITERS = ",;\t| "
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z]+[!?]|DIV/0!)")  # a spreadsheet's errors start with # too
 # Names are compared in lower case, and without spaces and punctuation.
 _COLUMNS = {
     **{name: name for name in ("m", "n", "k", "dtype", "outdtype", "bias", "layout", "groups", "lda", "ldb", "ldc")},
     **dict.fromkeys(("b", "batch", "batchcount"), "batch"),
     **dict.fromkeys(("count", "callcount"), "count"),
-    **{"dtypes": "dtype", "qdtypew": "q_dtype_w", "scaleab": "scaleAB", "epilogue": "epilogue"},
+    **{"dtypes": "dtype", "qdtypew": "q_dtype_w", "scaleab": "scaleAB", "epilogue": "epilogue", "transa": "transA"},
 }
 
 
@@ -34,7 +35,7 @@ def header(line: str) -> tuple[str, list[str | None]] | None:
         return None
     for delimiter in _DELIMITERS:
         cells = _cells(line, delimiter)
-        columns = [_COLUMNS.get(re.sub(r"[\W_]", "", cell.lower())) for cell in cells]
+        columns = [_COLUMNS.get(re.sub(r"[\s_#*-]", "", cell.lower())) for cell in cells]
         # A title such as "Sizes M, N, K of 7B" has the names too, but among other words.
         prose = delimiter == " " and (columns.count(None) > len(columns) / 2 or re.search(r"[,;=]|-[nk]\b", line))
         if {"n", "k"} <= set(columns) and not prose:
@@ -53,8 +54,13 @@ class Table:
     def read(self, line: str) -> Shape | None:
         if found := header(line):
             self._delimiter, self._columns = found
+            if "transA" in self._columns:
+                raise GemmeryError(
+                    "a table with transA is BLAS's, and column-major; give the library's log, or swap M and N and "
+                    "replace the transposes with a column `layout`"
+                )
             return None
-        if line.lstrip().startswith("#"):
+        if _COMMENT.match(line):
             raise PassedOver("with a comment")
         if not re.search(r"\w", line):
             return None

@@ -1,0 +1,120 @@
+"""The shapes that follow from a model's config.json."""
+
+import json
+
+import pytest
+
+from gemmery import GemmeryError
+from gemmery.shapes import read_shapes
+
+LLAMA_70B = {
+    **{"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80},
+    **{"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "torch_dtype": "bfloat16"},
+}
+DEEPSEEK_V3 = {
+    **{"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048},
+    **{"num_attention_heads": 128, "q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128, "vocab_size": 129280},
+    **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "num_hidden_layers": 61, "first_k_dense_replace": 3},
+    **{"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "torch_dtype": "bfloat16"},
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+@pytest.fixture
+def layers(tmp_path):
+    def run(config, **keywords):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return {shape.origin.removeprefix("config.json:"): shape for shape in read_shapes(tmp_path, **keywords).shapes}
+
+    return run
+
+
+def weights(layers):
+    return [(shape.n, shape.k) for shape in layers.values()]
+
+
+def test_llama_70b_on_eight_gpus(layers):
+    found = layers(LLAMA_70B, tp=8)
+    assert weights(found) == [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584), (16032, 8192)]
+    assert [shape.count for shape in found.values()] == [80, 80, 80, 80, 1]
+    assert {(one.ms, one.layout, one.dtypes, one.epilogue) for one in found.values()} == {
+        (range(1, 8193), "rcr", ("bf16",) * 3, None)
+    }
+
+
+def test_key_value_heads_are_copied_where_gpus_outnumber_them(layers):
+    assert layers(LLAMA_70B, tp=16)["qkv"].n == (4 + 2) * 128
+
+
+def test_a_text_config_with_its_own_head_size_and_bias(layers, tmp_path):
+    text = LLAMA_70B | {"model_type": "qwen2", "head_dim": 96, "torch_dtype": None}
+    found = layers({"model_type": "llava", "dtype": "float32", "text_config": text, "vision_config": {"depth": 2}})
+    assert weights(found)[:2] == [(80 * 96, 8192), (8192, 64 * 96)]
+    assert (found["qkv"].operands, found["attention_out"].operands) == ({"bias": "f32[n]"}, {})
+    assert read_shapes(tmp_path).describe_passed_over() == "passed over 1 tower for vision"
+
+
+def test_experts_are_packed_groups_with_a_row_for_each_choice(layers):
+    mixtral = LLAMA_70B | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    found = layers(mixtral, tp=2, m=[16, 1])
+    assert list(found) == ["qkv", "attention_out", "router", "experts_gate_up", "experts_down", "head"]
+    experts = found["experts_down"]
+    assert (experts.ms, experts.groups, experts.n, experts.k) == ((2, 32), 8, 8192, 14336)
+    assert experts.problem("gfx942").request.operation.grouping == "packed"
+
+
+def test_deepseek_has_latent_attention_and_block_scales(layers):
+    found = layers(DEEPSEEK_V3, tp=8)
+    assert weights(found) == [
+        *[(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048), (4608, 7168), (7168, 2304), (256, 7168)],
+        *[(512, 7168), (7168, 256), (512, 7168), (7168, 256), (16160, 7168)],
+    ]
+    assert (found["down"].count, found["shared_down"].count, found["experts_down"].ms) == (3, 58, range(8, 65537, 8))
+    operation = found["q_up"].problem("gfx942").request.operation
+    assert (operation.a, operation.scale_block, found["head"].dtypes.a) == ("e4m3fnuz", (1, 128, 128), "bf16")
+
+
+def test_an_encoder_has_biases_an_activation_and_no_head(layers):
+    bert = {"model_type": "bert", "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+    found = layers(bert | {"hidden_act": "gelu", "vocab_size": 30522})
+    assert weights(found) == [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
+    assert [shape.epilogue for shape in found.values()] == [
+        "acc + bias",
+        "acc + bias",
+        "gelu(acc + bias)",
+        "acc + bias",
+    ]
+
+
+def test_eight_bit_weights_and_activations(layers):
+    group = {
+        "weights": {"num_bits": 8, "type": "int", "strategy": "channel"},
+        "input_activations": {"num_bits": 8, "type": "int", "strategy": "token"},
+    }
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+    qkv = layers(LLAMA_70B | {"quantization_config": scheme})["qkv"]
+    assert (qkv.dtypes, qkv.operands) == (("i8", "i8", "bf16"), {"scale_a": "f32[m]", "scale_b": "f32[n]"})
+
+
+def test_a_dtype_takes_the_place_of_the_models_own(layers):
+    found = layers(LLAMA_70B | {"quantization_config": {"quant_method": "awq"}}, dtype="f16")
+    assert {shape.dtypes for shape in found.values()} == {("f16",) * 3}
+
+
+@pytest.mark.parametrize(
+    ("change", "tp", "message"),
+    [
+        ({"model_type": "mamba"}, 1, "unknown architecture 'mamba'"),
+        ({"model_type": None}, 1, "model_type is missing"),
+        ({"hidden_size": None}, 1, "hidden_size is missing"),
+        ({"intermediate_size": [1, 2]}, 1, r"intermediate_size is \[1, 2\]"),
+        ({"num_attention_heads": 0}, 1, "num_attention_heads is 0"),
+        ({"num_local_experts": 8}, 1, "the model has experts"),
+        ({"quantization_config": {"quant_method": "awq"}}, 1, r"its quantisation \(awq\) is not understood"),
+        ({}, 3, "num_attention_heads, 64, cannot be split among 3 GPUs"),
+        ({"num_key_value_heads": 6}, 4, "6 key-value heads cannot be shared"),
+    ],
+)
+def test_what_is_not_understood_is_an_error(layers, change, tp, message):
+    with pytest.raises(GemmeryError, match=rf"config\.json: {message}"):
+        layers(LLAMA_70B | change, tp=tp)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemmery.cli import build, curate, doctor, profile, query, shapes, verify, tune
+from gemmery.cli import build, curate, doctor, profile, query, shapes, tune, verify
 from gemmery.codegen.spec.errors import GemmeryError
 
 # Without markup, help keeps declarations such as f16[n] as they are written.

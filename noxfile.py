@@ -44,6 +44,13 @@ def tests(session: nox.Session) -> None:
 
 
 @nox.session
+def ray(session: nox.Session) -> None:
+    """Build and tune on a Ray cluster that the tests start on this machine."""
+    install(session, ".[test,ray]")
+    session.run("pytest", "-m", "ray", "tests/frontend/test_ray.py", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style, formatting and the direction of imports."""
     install(session, "--no-deps", ".")

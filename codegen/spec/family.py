@@ -187,13 +187,17 @@ def explain(error: ValidationError) -> str:
 def read_specs(path: Path) -> list[Spec]:
     """The `[[spec]]` tables of a TOML file."""
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        document = tomllib.loads(text)
     except OSError as error:
         raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise GemmeryError(f"{path} is not UTF-8; save it with that encoding") from None
     except tomllib.TOMLDecodeError as error:
-        raise GemmeryError(f"{path} is not valid TOML: {error}") from None
+        # The line is quoted so that characters which look like others, such as a no-break space, can be seen.
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else ""
+        raise GemmeryError(f"{path} is not valid TOML: {error}{line and f'; mend {line!a}'}") from None
     tables = document.pop("spec", [])
     tables = [tables] if isinstance(tables, dict) else tables
     if document or not tables or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):

@@ -7,7 +7,10 @@ from gemmery.shapes.blas import Call
 from gemmery.shapes.shape import PassedOver
 
 COMMAND = re.compile(r"\b(hipblaslt|rocblas)-bench(?:\.exe)?\s+(?=-)")
-YAML = re.compile(r"""(?:^\s*-\s(?!\s*\{)|\{).*?\b(?:rocblas_)?function["']?\s*:""", re.DOTALL)
+# Other programs print objects with a "function" too.
+YAML = re.compile(
+    r"""\A(?=\s*-\s|[^{]*\{).*?\b(?:rocblas_function["']?\s*:|function["']?\s*:\s*["']?(?:matmul|\w*gemm))""", re.DOTALL
+)
 _SPELLINGS = {
     **{"f": "function", "rocblas_function": "function", "r": "precision", "batch": "batch_count"},
     **{"sizem": "m", "sizen": "n", "sizek": "k", "transposea": "transa", "transposeb": "transb"},

@@ -66,7 +66,7 @@ def _read(file: Path, text: str, defaults: Defaults) -> ShapeFile:
     if re.match(r"\s*\{", text):
         return _model(file, text, defaults)
     if any(map(tables.header, lines)):
-        return _gather(file, ((number, line, 1) for number, line in enumerate(lines, 1)), tables.Table(defaults).read)
+        return _gather(file, ((number, row, 1) for number, row in tables.rows(lines)), tables.Table(defaults).read)
     raise GemmeryError(
         f"{file} {'is in no known format' if text.strip() else 'is empty'}; give UTF-8 text that is a table with the "
         "header M,N,K, a TunableOp file, a log from HIPBLASLT_LOG_MASK=32 or ROCBLAS_LAYER=2, or a model's config.json"

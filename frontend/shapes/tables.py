@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from gemmery.codegen.spec.definition import define, parse_dtypes, parse_layout
 from gemmery.codegen.spec.dtypes import DType
@@ -21,12 +21,31 @@ _COLUMNS = {
 }
 
 
+def rows(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each row, with its first line's number. A quoted cell may hold line breaks."""
+    numbered = enumerate(lines, 1)
+    for start, line in numbered:
+        parts = [line]
+        if _is_open(line):
+            for _, more in numbered:
+                parts.append(more)
+                if more.count('"') % 2:
+                    break
+        yield start, " ".join(parts)
+
+
+def _is_open(line: str) -> bool:
+    return line.count('"') % 2 == 1 and bool(re.search(r'(^|[,;\t|]) *"([^"]|"")*$', line))
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     try:
         row = next(csv.reader([line.strip() if delimiter == " " else line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
         raise GemmeryError(f"this is no row of a table: {error}") from None
-    return [cell.strip() for cell in row]
+    # Where commas part the cells, one within a number is no decimal mark.
+    grouped = r"\s*\d{1,3}(,\d{3})+\s*"
+    return [(one.replace(",", "") if delimiter == "," and re.fullmatch(grouped, one) else one).strip() for one in row]
 
 
 def header(line: str) -> tuple[str, list[str | None]] | None:
@@ -52,6 +71,8 @@ class Table:
         self._columns: list[str | None] = []
 
     def read(self, line: str) -> Shape | None:
+        if _is_open(line):
+            raise GemmeryError("a quote is opened and never closed; close or remove it")
         if found := header(line):
             self._delimiter, self._columns = found
             if "transA" in self._columns:

@@ -8,7 +8,7 @@ from gemmery.shapes.shape import PassedOver
 
 MARK = re.compile(r"\b\w+TunableOp_[^\s,;]+_[NTC]{2}\b|^\W*(?:\w+TunableOp_|Validator\b)")
 _LINE = re.compile(
-    r"""(?P<op>[A-Za-z]+)TunableOp_(?P<types>[^\s,;]+)_[NTC]{2} [\s,;"']+
+    r"""\b(?P<op>[A-Za-z]+)TunableOp_(?P<types>[^\s,;]+)_[NTC]{2} [\s,;"']+
     (?P<transa>[ntcNTC])(?P<transb>[ntcNTC]) _(?P<m>\d+) _(?P<n>\d+) _(?P<k>\d+)
     (?:_B_(?P<batch_count>\d+))?
     (?:_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?

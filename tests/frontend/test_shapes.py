@@ -58,6 +58,8 @@ def operation_of(**keywords):
         '"M","N","K",\n"8","1,536","6.4E+01",\nTotal,,\n',
         "| M | N | K |\n|---|---|---|\n| 8 | 1536 | 64 |\n",
         "M,N,K,command\n8,1536,64,hipblaslt-bench -m 1 -n 2 -k 3\n",
+        'M,note,N,K\n8,"two\n""lines""",1536,64\n',
+        'M,note,N,K\n8,a 7" tile,1536,64\n',
         "M  N     K\n8  1536  64\n",
         "# M,N,K\n8,1536,64\n# 1,2,3\n",
         "M,N,K,note\n8,1536,64,caf\xe9\n".encode("latin-1"),
@@ -65,6 +67,10 @@ def operation_of(**keywords):
 )
 def test_a_table_reads_the_same_however_it_is_saved(read, text):
     assert sizes(read(text)) == [(8, 1536, 64)]
+
+
+def test_round_thousands_are_read_where_a_comma_cannot_be_a_decimal_mark(read):
+    assert sizes(read('M,N,K\n"8,000",96,64\n')) == [(8000, 96, 64)]
 
 
 def test_a_tables_columns(read):
@@ -110,6 +116,8 @@ def test_a_wrong_range_of_m(read, m):
         ("M,N,K\n1,2,3\n\n1,two,3\n", "line 4: N is 'two'"),
         ("M,N,K\n1,2\n", "line 2: K is missing"),
         ("M,N,K\n#REF!,2,3\n", "line 2: M is '#REF!'"),
+        ('M,N,K,note\n1,2,3,"open\n4,5,6,\n', "line 2: a quote is opened"),
+        ('M,N,K,note\n1,2,3,"two\nlines"\n4,5,x,\n', "line 4: K is 'x'"),
         ("M,N,K\n-1,2,3\n", "line 2: M is '-1'"),
         ("M,N,K\n1.5,2,3\n", "line 2: M is '1.5'"),
         ("M;N;K\n8.000;2;3\n", "line 2: M is 8.000, which may be 8 or 8000"),
@@ -223,6 +231,11 @@ def test_rocblas_commands_among_other_lines(read):
         "passed over 2 lines with no GEMM, 1 line with another function, "
         "1 line with the type f64_r, which is not offered"
     )
+
+
+def test_other_programs_objects_are_passed_over(read):
+    found = read(f'{HIPBLASLT} {BF16}\nrequest {{"function": {{"name": "search"}}}} took 3 ms\n')
+    assert (len(found.shapes), found.passed_over) == (1, {"line with no GEMM": 1})
 
 
 def test_yaml_in_each_style(read):

@@ -165,6 +165,11 @@ def test_a_dry_run_gives_count_time_and_size_first(cli, tmp_path):
     assert "apply to shapes; add --shapes" in cli("--tp 8 --target gfx942 --dry-run")[2]
 
 
+def test_a_spec_that_is_not_toml_shows_its_unseen_characters(cli, tmp_path):
+    (tmp_path / "pasted.toml").write_text('[[spec]]\ndtypes =\xa0"f16"\n', encoding="utf-8")
+    assert "line 2, column 9); mend 'dtypes =\\xa0" in cli("pasted.toml --target gfx942 --dry-run")[2]
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

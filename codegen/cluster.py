@@ -36,7 +36,7 @@ def connected(address: str) -> Iterator[Any]:
         return
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, RuntimeError, ValueError, ImportError) as error:
+    except (OSError, RuntimeError, ValueError, ImportError, ray.exceptions.RayError) as error:
         raise GemmeryError(f"cannot join the Ray cluster at {address}: {last_line(error)}") from None
     try:
         yield ray

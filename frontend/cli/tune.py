@@ -1,12 +1,15 @@
 """`gemmery tune`."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option, echo
 
 from gemmery.cli import options, shapes
-from gemmery.cli.output import counted, print_json, progress, warn
+from gemmery.cli.build import compile_with_progress
+from gemmery.cli.output import counted, print_json, warn
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import Catalog
@@ -14,8 +17,6 @@ from gemmery.runtime.devices.base import Device
 from gemmery.runtime.problem import Problem
 
 if TYPE_CHECKING:
-    from gemmery.codegen.builder import Outcome
-    from gemmery.codegen.spec.instance import Instance
     from gemmery.tuning import Job
 
 
@@ -83,7 +84,9 @@ def tune(
     listed = shapes.read_files(files or (), tp, m_range, dtype)
     tuner = tuning.Tuner(catalog, None if every else top or tuning.TOP, again)
 
-    with open_workers(devices or (), ray, warn) as workers:
+    lines = sys.stderr if as_json else sys.stdout
+    # Ray prints its own news of dead workers, which is no result.
+    with redirect_stdout(sys.stderr), open_workers(devices or (), ray, warn) as workers:
         found = [worker.card.target.name for worker in workers]
         target = target or min(found, key=lambda name: catalog is not None and name not in catalog.targets)
         if m is None or n is None or k is None:
@@ -91,11 +94,11 @@ def tune(
         else:
             problems = [Problem(m, n, k, target=target, dtype=dtype or "f16", **given)]
         jobs = tuner.plan(problems, workers)
-        tuner.compile(lambda instances, folder: _compile(instances, folder, ray), warn)
+        tuner.compile(lambda instances, folder: compile_with_progress(instances, folder, None, None, ray), warn)
         for done, job in enumerate(tuner.run(workers, warn), 1):
             for message in job.rejections:
                 warn(message)
-            echo(f"[{done}/{len(jobs)}] {job.title}: {_outcome(job)}", err=as_json)
+            echo(f"[{done}/{len(jobs)}] {job.title}: {_outcome(job)}", lines)
 
     if as_json:
         print_json([_summary(job) for job in jobs])
@@ -107,13 +110,6 @@ def tune(
     if html:
         _report(html, [job for job in jobs if job.measurements])
     tuning.raise_failures(jobs)
-
-
-def _compile(instances: "list[Instance]", folder: Path, ray: str | None) -> "Outcome":
-    from gemmery.codegen.builder import build_instances
-
-    with progress("compiling", len(instances)) as advance:
-        return build_instances(instances, folder, on_done=advance, ray=ray)
 
 
 def _model_seconds(job: "Job") -> float | None:

@@ -67,6 +67,12 @@ _prepared: dict[Hashable, Prepared] = {}
 _replays: dict[Hashable, tuple[Replay, ...]] = {}
 
 
+def forget_calls() -> None:
+    """Calls choose their instances afresh. A `Plan` keeps the one that it has."""
+    _prepared.clear()
+    _replays.clear()
+
+
 def prepared_for(tensors: Tensors, options: Options, grouping: str = "none") -> Prepared:
     """The same work is not done twice for calls that are alike."""
     try:

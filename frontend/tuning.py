@@ -21,6 +21,7 @@ from gemmery.codegen.spec.tunings import Tuned
 from gemmery.codegen.storage import store_results
 from gemmery.contest import Candidate, Contest
 from gemmery.lookup import CatalogLike, open_catalog
+from gemmery.plans import forget_calls
 from gemmery.profiling import Measurement
 from gemmery.runtime.catalog import Catalog, Files, family_for, lacks
 from gemmery.runtime.problem import Problem
@@ -255,6 +256,7 @@ class Tuner:
             return
         job.result = result_for(job.request, winner.instance.name, winner.splits, winner.seconds, job.exhaustive)
         self._store([job.result])
+        forget_calls()
 
     def _store(self, results: list[Tuned]) -> None:
         try:

@@ -60,6 +60,9 @@ def script(tmp_path, monkeypatch):
     made.write()
     for name, value in made.environment.items():
         monkeypatch.setenv(name, value)
+    # Each worker imports the package, which without bytecode takes most of a test's time.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", f"{os.environ['GEMMERY_CACHE']}/bytecode")
     monkeypatch.setattr("gemmery.workers.gpu_names", lambda: [f"hip:{i}" for i in range(len(made["cards"]))])
     return made
 

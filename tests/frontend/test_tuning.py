@@ -119,6 +119,7 @@ def test_a_wrong_winner_is_rejected_aloud(catalog, names, script, tune):
     assert [result.instance for result in Catalog(catalog).results] == [names[1]]
 
 
+@pytest.mark.sweep
 def test_nothing_is_stored_if_every_candidate_is_wrong(catalog, script, tune):
     script.write(wrong=["gfx942"])
     (row,), err = tune(f"{catalog} {SIZES} --json", status=1)
@@ -151,6 +152,7 @@ def test_an_in_place_call_is_tuned_without_its_data(catalog, names, script, monk
     np.testing.assert_array_equal(d, a.astype("f4") @ w.T.astype("f4") + 2 * before)
 
 
+@pytest.mark.sweep
 def test_a_fault_or_a_hang_costs_only_its_candidate(catalog, names, script, monkeypatch):
     script.write(seconds={names[1]: [[50e-6]]}, faulting=[names[0]], hanging=[names[2]])
     real = Worker.call
@@ -183,7 +185,10 @@ def test_what_is_tuned_again(catalog, names, script, tune):
     assert run("--top 1") == ("tuned", names[0], {names[0]})
 
 
-@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("signal_number", "status"),
+    [pytest.param(signal.SIGINT, 130, marks=pytest.mark.sweep), (signal.SIGKILL, -signal.SIGKILL)],
+)
 def test_an_interrupted_run_resumes(catalog, script, tune, tmp_path, signal_number, status):
     (tmp_path / "shapes.csv").write_text("m,n,k\n16,64,128\n32,64,128\n48,64,128\n")
     arguments = f"{catalog} --shapes {tmp_path}/shapes.csv --epilogue bilinear --top 1"

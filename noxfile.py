@@ -14,7 +14,7 @@ nox.options.sessions = ["lint", "typecheck", "tests"]
 nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent.absolute()
-BENCHMARKS = ("dense", "layouts", "dtypes", "grouped", "fused", "host_time", "main_loop")
+BENCHMARKS = ("dense", "layouts", "dtypes", "grouped", "fused", "selection", "host_time", "lookup", "main_loop")
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
 
 
@@ -98,6 +98,15 @@ def bench(session: nox.Session) -> None:
     install(session, ".[cuda]", "torch")
     for name in session.posargs or BENCHMARKS:
         session.run("python", f"benchmarks/{name}.py")
+
+
+@nox.session
+def fit(session: nox.Session) -> None:
+    """Fit the cost model's constants again. With the path of aiter's a8w8_tuned_gemm.csv, AMD's too."""
+    install(session, ".")
+    session.run("python", "benchmarks/fit.py", "--write", "instances/cost/nvidia.toml")
+    for timings in session.posargs:
+        session.run("python", "benchmarks/amd_timings.py", timings, "--write", "instances/cost/amd.toml")
 
 
 @nox.session

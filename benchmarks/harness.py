@@ -103,7 +103,9 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
     sets += [case.make() for _ in range(min(ROTATED_BYTES // size + 1, 63))]
     exact = case.exact(**sets[0]).double()
     peer_error = case.error or max(_error(peer(**sets[0]), exact) for peer in case.peers.values())
-    once = interleaved({"peer": Replay(next(iter(case.peers.values())), sets)}, 1)["peer"] * len(sets) * 1e-6
+    calls = _candidates(case, catalog, most)
+    untuned = next(iter(calls))
+    once = interleaved({untuned: Replay(calls[untuned], sets)}, 1)[untuned] * len(sets) * 1e-6
     repeats = max(round(_REPLAY_SECONDS / once), 1)
 
     def checked(label: str, call: Call) -> float:
@@ -113,11 +115,9 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
             raise SystemExit(f"{case.name}: {label} has error {error:.2e}, and the peer {peer_error:.2e}")
         return error
 
-    calls = _candidates(case, catalog, most)
     errors = {label: checked(label, call) for label, call in calls.items()}
     screened = interleaved({label: Replay(call, sets, -(-repeats // 3)) for label, call in calls.items()}, 3)
 
-    untuned = next(iter(calls))
     finalists = [untuned, *sorted(screened, key=screened.__getitem__)[:_FINALISTS]]
     replays = {
         label: Replay(call, sets, repeats)
@@ -126,7 +126,7 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
     times = interleaved(replays, 7)
     best = min(finalists, key=times.__getitem__)
     times = interleaved({label: replays[label] for label in (untuned, best, *case.peers)}, _ROUNDS)
-    peer = min(case.peers, key=times.__getitem__)
+    peer = min(case.peers, key=times.__getitem__, default=best)
     return Result(
         case.name,
         case.group,

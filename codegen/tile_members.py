@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gemmery.codegen.spec.access import MATRICES, access_of, has_map, side_of, unit_axis
+from gemmery.codegen.spec.axes import STREAMING_ROWS
 from gemmery.codegen.spec.instance import Instance
 
 
@@ -38,8 +39,7 @@ def tile_members(instance: Instance) -> Iterator[Member]:
             axis = side_of(geometry, name).axis
             member = matrix_member(instance, name) if name in MATRICES else name
             if has_map(instance, geometry, name):
-                # Taller tiles measure slower with the hint.
-                streamed = name != "a" and instance.tile[0] <= 64
+                streamed = name != "a" and instance.tile[0] <= STREAMING_ROWS
                 once = f"tiles_m == 1 && (p.batch == 1 || p.{name}_g)" if streamed else "false"
                 yield Member("Source", member, f"{{p.{name}_map, int({axis}), {matrix}, l2_policy({once})}}")
             else:

@@ -1,7 +1,7 @@
 """The cost model: how long an instance would take, from its record and the target's row, with nothing timed.
 
-Its constants are fitted to measurements, and kept in `instances/cost`. It uses only the four operations, rounding and
-comparisons, so that an exported C library, which follows it line by line, gets the very same numbers.
+Its constants are fitted to measurements, and kept in `instances/cost`. It uses only operations that IEEE 754 defines to
+the bit, so that an exported C library, which follows it line by line, chooses alike.
 """
 
 import functools
@@ -9,33 +9,79 @@ import tomllib
 from importlib import resources
 from typing import NamedTuple
 
-from numpy import maximum, minimum, where
+from numpy import maximum, minimum, sqrt, where
 
 from gemmery.codegen.spec.targets import Target
 from gemmery.runtime.work import Demands, Numbers, Traits, Work
 
 
 class Constants(NamedTuple):
-    """Times are in clocks, and rates in bytes a clock for one unit."""
+    """Times are in clocks, and rates in bytes a clock for one unit. The rest are factors."""
 
+    # To start
     launch: float
-    second_kernel: float  # its start, and its one round of loads
-    cluster: float  # to start and end together
-    piece: float  # to find a tile and get its loads going
-    step: float  # of waiting at each K step
-    latency: float  # of memory
+    cluster_launch: float
+    ramp: float  # for each byte of the K tiles that are first asked for
+    # One K step
+    multiply: float  # of the time at the instruction's nominal rate
+    tiled_multiply: float  # more, where the multiplying waves also load
+    convert: float  # for each element that a wave converts
+    chain: float  # for each wgmma that waits for the one before
     load_rate: float
-    l2_rate: float  # when all units are loading
+    crowded_load: float  # more, once neighbouring units are both busy
+    unaligned_load: float
+    outside: float  # a byte that TMA fills with zeros, beside one that it loads
+    edge: float  # likewise in the last tile, which the others wait for
+    latency: float  # of memory
+    unhidden: float  # of the lesser of loading and multiplying, where the pipeline does not overlap them
+    step: float
+    cluster_step: float
+    # Traffic between L2 and the units
+    l2_rate: float
+    straddle: float  # more, for rows that do not start on a cache line
+    b_shared: float  # of B, which neighbouring blocks read together
+    b_alone: float  # more, for the first of them
+    a_multicast: float
+    b_multicast: float
+    split_traffic: float  # more, as blocks at different K share less
+    a_outside: float
+    b_outside: float
+    edge_traffic: float
+    # Finishing a tile
+    piece: float
     direct_rate: float
     shuffle_rate: float
     tma_rate: float
-    partial_rate: float
-    outside: float
-    unaligned_load: float
+    split_rate: float
     unaligned_store: float
-    idle_refund: float
-    unhidden: float
-    l2_power: float
+    transposed_store: float
+    clipped: float  # the share of a store's cost that is saved outside the output
+    arithmetic: float  # for each of the epilogue's instructions, and each element
+    staged_read: float  # for each byte of its matrices, if TMA brings them
+    gathered_read: float  # and if not
+    lone_epilogue: float  # where only four waves do it
+    pingpong_piece: float
+    pingpong_exposed: float  # of what a store takes beyond the other consumer's main loop
+    deferred_piece: float
+    deferred_store: float
+    # Memory
+    bandwidth: float  # of the nominal one
+    l2_bytes: float  # inputs beyond about this many are read from memory again
+    reread_a: float
+    reread_b: float
+    streamed: float  # less, for weights that L2 drops first
+    staggered: float  # of what stream-K's workers load at different K
+    write: float  # some is still in L2 when the kernel ends
+    tail: float  # the share of the last step and store that no loads overlap
+    # Other kernels
+    second_kernel: float
+    partial_rate: float
+    split: float  # for each partial sum that one thread adds
+    transposed_split: float
+    copy_check: float  # of an instance that can copy
+    copy_kernel: float
+    copy: float  # bytes moved for each one copied
+    norm: float  # and for each element
 
 
 class Terms(NamedTuple):
@@ -55,39 +101,82 @@ def constants_for(platform: str) -> Constants:
 
 
 def price(kernel: Traits, demands: Demands, work: Work, target: Target, c: Constants) -> Terms:
-    together = minimum(kernel.resident, work.pieces)
-    average_steps = work.tiles * work.depth / work.units
-    a_row, b_row = kernel.tile_k * demands.a_size, kernel.tile_k * demands.b_size
-    outside = (kernel.tile_m - work.rows) * a_row + (kernel.tile_n - work.cols) * b_row
-    load = (work.rows * a_row + work.cols * b_row + outside * where(kernel.tma, c.outside, 1)) / c.load_rate
-    load = load * where(kernel.any_inputs, c.unaligned_load, 1)
-    multiply = kernel.tile_m * kernel.tile_n * kernel.tile_k * demands.products / kernel.rate
-    exposed = maximum((1 - kernel.overlap) / together, c.unhidden)
-    step = (
-        maximum(maximum(multiply, load), c.latency / (kernel.ahead * together))
-        + exposed * minimum(multiply, load)
-        + c.step
-    )
-    refund = c.idle_refund * multiply * (work.steps - average_steps) * average_steps / work.steps
-    through_l2 = (
-        average_steps * (work.rows * a_row / kernel.cluster_n + work.cols * b_row / kernel.cluster_m) / c.l2_rate
-    )
-    main_loop = maximum(work.steps * step - refund, through_l2) + c.l2_power * through_l2
+    bandwidth = target.memory_gb_per_s / target.clock_ghz * c.bandwidth
+    inputs = work.a_bytes + work.b_bytes
+    spilled = inputs * inputs / (inputs * inputs + c.l2_bytes * c.l2_bytes)
+
+    step = _step(kernel, demands, work, c)
+    staggered = work.units * (work.a_inside / kernel.cluster_n + work.b_inside / kernel.cluster_m)
+    main_loop = work.steps * step + work.tiles * work.depth / work.units * _traffic(kernel, work, c)
+    main_loop = main_loop + work.staggered * maximum(staggered * (spilled * c.staggered / bandwidth) - step, 0)
+    last_store, stores = _stores(kernel, demands, work, c, step)
+
+    again = c.reread_a * spilled * minimum(work.pieces - 1, work.across - 1)
+    weights = where(work.down > kernel.cluster_m, 1 + c.reread_b, 1 - c.streamed * kernel.streams_b)
+    results = work.elements * (demands.written * c.write + demands.read)
+    memory = (work.a_bytes * (1 + again) + work.b_bytes * weights + results) / bandwidth
+
+    start = c.launch + c.cluster_launch * kernel.clustered
+    start = start + c.ramp * minimum(kernel.ahead, work.steps) * (work.a_inside + work.b_inside)
+    tail, others = c.tail * (last_store + step), _other_kernels(kernel, demands, work, c, bandwidth)
+    total = start + _bound(main_loop + stores - tail, memory) + tail + others
+    clock = target.clock_ghz * 1e9
+    return Terms(total / clock, main_loop / clock, stores / clock, memory / clock, others / clock)
+
+
+def _step(kernel: Traits, demands: Demands, work: Work, c: Constants) -> Numbers:
+    """One K step on one unit."""
+    outside = (work.a_outside + work.b_outside) * where(kernel.tma, c.outside, 1)
+    edge = (work.a_edge + work.b_edge) * (c.edge * kernel.tma) / work.pieces
+    load = (work.a_inside + work.b_inside + outside + edge) / c.load_rate
+    load = load * (1 + c.crowded_load * (2 * work.blocks > work.units)) * where(kernel.any_inputs, c.unaligned_load, 1)
+    multiply = kernel.multiply * (c.multiply + c.tiled_multiply * (1 - kernel.tma)) + c.convert * kernel.conversions
+    multiply = maximum(multiply, c.chain * kernel.chain)
+    unhidden = c.unhidden * (1 - kernel.overlap) / work.together * minimum(multiply, load)
+    longest = _bound(_bound(multiply, load), c.latency / (kernel.ahead * work.together))
+    return longest + unhidden + c.step + c.cluster_step * kernel.clustered
+
+
+def _traffic(kernel: Traits, work: Work, c: Constants) -> Numbers:
+    """What one step's loads cost all the blocks that share their way to L2."""
+    a = work.a_inside * (1 + c.straddle * work.a_straddles) * where(kernel.cluster_n > 1, c.a_multicast, 1)
+    b = work.b_inside * (1 + c.straddle * work.b_straddles) * where(kernel.cluster_m > 1, c.b_multicast, 1)
+    loaded = (a + b * (c.b_shared + c.b_alone / work.down)) * (1 + c.split_traffic * kernel.split_k)
+    filled = c.a_outside * work.a_outside + c.b_outside * work.b_outside + c.edge_traffic * work.a_edge
+    return (loaded + filled * kernel.tma) / c.l2_rate
+
+
+def _stores(kernel: Traits, demands: Demands, work: Work, c: Constants, step: Numbers) -> tuple[Numbers, Numbers]:
+    """The last one of the busiest unit, and all that its main loops do not hide."""
+    area = kernel.tile_m * kernel.tile_n
     rate = where(kernel.tma_store, c.tma_rate, where(kernel.shuffle_store, c.shuffle_rate, c.direct_rate))
-    store = kernel.tile_m * kernel.tile_n * where(kernel.split_k, 4, demands.written + demands.read) / rate
-    store = c.piece + store * where(kernel.any_outputs * (1 - kernel.split_k), c.unaligned_store, 1)
-    stores = where(
-        kernel.pingpong,
-        2 * store + (work.pieces - 1) * maximum(2 * store - work.depth * step, 0) / 2,
-        store * work.pieces / together,
+    element = demands.written / rate * where(kernel.any_outputs, c.unaligned_store, 1)
+    element = where(kernel.split_k, 4 * demands.products / c.split_rate, element)
+    out = (area + c.clipped * (work.area - area)) * element * (1 + c.transposed_store * kernel.transposed)
+    formula = c.arithmetic * demands.arithmetic + demands.read * where(kernel.staged, c.staged_read, c.gathered_read)
+    formula = formula * area * (1 - kernel.split_k) * where(kernel.waves <= 4, c.lone_epilogue, 1)
+    store = c.piece + out + formula
+    beside = c.pingpong_piece + c.pingpong_exposed * maximum(store - work.steps / work.pieces * step, 0)
+    deferred = c.deferred_piece + c.deferred_store * out + formula
+    earlier = where(kernel.pingpong, beside, where(kernel.defers_store, deferred, store))
+    return store / work.together, (store + (work.pieces - 1) * earlier) / work.together
+
+
+def _other_kernels(kernel: Traits, demands: Demands, work: Work, c: Constants, bandwidth: float) -> Numbers:
+    starts = c.second_kernel * (kernel.finishes_lines + (work.partials > 0))
+    starts = starts + c.copy_check * kernel.copies + c.copy_kernel * (work.copied_bytes > 0)
+    partials = work.partials * work.area * (4 * demands.products / c.partial_rate) / work.units
+    adding = kernel.split_k * work.splits * (c.split + c.transposed_split * kernel.transposed)
+    return (
+        starts
+        + partials
+        + adding
+        + (c.copy * work.copied_bytes + c.norm * work.elements * kernel.normalises) / bandwidth
     )
-    clock, bandwidth = target.clock_ghz * 1e9, target.memory_gb_per_s * 1e9
-    extra_bytes = 2 * work.copied_bytes + 8 * work.elements * kernel.normalises
-    extra_clocks = work.partials * work.rows * work.cols * 4 / (work.units * c.partial_rate)
-    extra_clocks = extra_clocks + c.second_kernel * (kernel.combines + (work.partials > 0) + (extra_bytes > 0))
-    other_kernels = extra_clocks / clock + extra_bytes / bandwidth
-    busy = (main_loop + stores) / clock
-    memory = (work.a_bytes + work.b_bytes + work.elements * (demands.written + demands.read)) / bandwidth + 0 * busy
-    start = (c.launch + c.cluster * (kernel.cluster_m * kernel.cluster_n > 1)) / clock
-    total = start + maximum(busy, memory) + c.unhidden * minimum(busy, memory) + other_kernels
-    return Terms(total, main_loop / clock, stores / clock, memory, other_kernels)
+
+
+def _bound(one: Numbers, other: Numbers) -> Numbers:
+    """The greater of two times that overlap, and up to 9% more where they are alike: their 8-norm."""
+    one, other = one * one, other * other
+    one, other = one * one, other * other
+    return sqrt(sqrt(sqrt(one * one + other * other)))

@@ -1,5 +1,6 @@
 """A problem as selection and launching see it: an operation, and a number for every variable that records use."""
 
+import math
 from collections.abc import Mapping
 from numbers import Integral
 from typing import NamedTuple
@@ -50,10 +51,25 @@ def extents(operation: Operation, name: str, sizes: Values) -> dict[str, int]:
     return {axis: ceil_div(sizes[axis], block.get(axis, 1)) for axis in operation.tensors[name].axes}
 
 
+def row_alignment(request: Request, name: str) -> tuple[int, int]:
+    """The powers of two, in bytes, that divide the address of each row of a tensor (up to 16) and their pitch (to 128).
+
+    Both are 1 for rows that are not contiguous, or that do not follow each other.
+    """
+    tensor, address, pitch = request.operation.tensors[name], 16, 128
+    for values in request.groups:
+        *outer, inner = [values[f"{name}_{axis}"] for axis in tensor.axes]
+        if inner != 1 or min(outer, default=1) <= 0 or values[f"{name}_g"] < 0:
+            return 1, 1
+        pitch = math.gcd(pitch, math.gcd(values[f"{name}_g"], *outer) * tensor.dtype.size)
+        address = math.gcd(address, pitch, values[name])
+    return address, pitch
+
+
 def tensor_values(name: str, axes: str, sizes: Values, strides: Values, address: int) -> dict[str, int]:
     """The variables of one tensor. An axis of one element has no stride to speak of, so it gets one that suits all."""
     values = {name: address, f"{name}_g": strides.get("g", 0) if sizes["batch"] > 1 else 0}
     for axis in axes:
-        free = 1 if axis == axes[-1] else round_up(max(sizes[axes[-1]], 1), 16)
+        free = 1 if axis == axes[-1] else round_up(max(sizes[axes[-1]], 1), 128)
         values[f"{name}_{axis}"] = strides[axis] if sizes[axis] > 1 else free
     return values

@@ -15,7 +15,7 @@ from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.tunings import Tuned
 from gemmery.runtime.cost import Terms, constants_for, price
 from gemmery.runtime.request import Request
-from gemmery.runtime.tuned import WIDEST_ACCESS, Alignment, Results, alignment_of
+from gemmery.runtime.tuned import Results
 from gemmery.runtime.work import Table, lay_out
 
 # A near result's winner is taken unless the model, beside its own choice, likes it this much less here than there.
@@ -105,7 +105,7 @@ class Family:
         leader = next(filter(ranking.supports, ranking.order), None)
         if leader is None:
             return None
-        result, exact, unused = self._results.find(ranking.request, ranking.alignment)
+        result, exact, unused = self._results.find(ranking.request)
         winner = self.positions[result.instance] if result else leader
         if result and ranking.supports(winner) and exact:
             own = _Ranking(self, ranking.request._replace(splits=ranking.request.splits or result.splits))
@@ -129,10 +129,8 @@ class _Ranking:
 
     def __init__(self, family: Family, request: Request) -> None:
         self.request, self._records, self._table = request, family.records, family.table
-        self.alignment: Alignment = alignment_of(request)
-        table, unreadable = family.table, (self.alignment[0] < WIDEST_ACCESS, self.alignment[1] < WIDEST_ACCESS)
-        self._work = lay_out(table, request, unreadable, request.splits)
-        target = request.target
+        table, target = family.table, request.target
+        self._work = lay_out(table, request, request.splits)
         self._terms: Terms = price(table.traits, table.demands, self._work, target, constants_for(target.platform))
         self.seconds = np.minimum.reduceat(self._terms.total, table.starts)
         self._holds: dict[str, bool] = {}

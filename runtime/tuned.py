@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemmery.codegen.spec.operation import Operand
 from gemmery.codegen.spec.tunings import Sizes, Tuned
-from gemmery.runtime.request import Request, Values
+from gemmery.runtime.request import Request, row_alignment
 
-WIDEST_ACCESS = 16  # bytes
 NEAR = 2  # times larger or smaller, in each size
 Alignment = tuple[int, int, int]
 
@@ -31,21 +29,12 @@ def sizes_of(request: Request) -> tuple[Sizes, ...]:
 
 def alignment_of(request: Request) -> Alignment:
     """The power of two, up to 16 bytes, to which every row is aligned: of A, of B, and of the epilogue's tensors."""
-    operation, found = request.operation, [WIDEST_ACCESS] * 3
-    for name, tensor in operation.tensors.items():
-        which = 0 if name == "a" else 1 if name in ("b", "b1") else 2
-        if tensor.axes and (which < 2 or name in operation.outputs or name in operation.inputs):
-            for group in request.groups:
-                found[which] = math.gcd(found[which], _row_alignment(name, tensor, group))
-    return found[0], found[1], found[2]
-
-
-def _row_alignment(name: str, tensor: Operand, values: Values) -> int:
-    """1 for rows that are not contiguous, or that do not follow each other."""
-    *outer, inner = (values[f"{name}_{axis}"] for axis in tensor.axes)
-    if inner != 1 or min(outer, default=1) <= 0 or values[f"{name}_g"] < 0:
-        return 1
-    return math.gcd(values[name], math.gcd(values[f"{name}_g"], *outer) * tensor.dtype.size)
+    operation = request.operation
+    sides = ["a"], ["b", "b1"][: operation.products], [*operation.outputs, *operation.inputs]
+    a, b, others = (
+        min(row_alignment(request, name)[0] for name in names if operation.tensors[name].axes) for names in sides
+    )
+    return a, b, others
 
 
 class Results:
@@ -60,9 +49,11 @@ class Results:
             if len(result.sizes) == 1 and result.instance in names:
                 self._by_weights.setdefault(result.sizes[0][1:3], []).append(result)
 
-    def find(self, request: Request, alignment: Alignment) -> Found:
+    def find(self, request: Request) -> Found:
         """The result for this card and problem, or else the nearest from a card with as many units."""
-        sizes, notes = sizes_of(request), []
+        if not self._by_sizes:
+            return Found()
+        sizes, alignment, notes = sizes_of(request), alignment_of(request), []
         for result in self._by_sizes.get(sizes, ()):
             if result.alignment != alignment:
                 continue

@@ -1,6 +1,6 @@
 """How a problem's work falls on a device, for many instances at once. This is counting; `cost` gives it a price.
 
-Every value is a number, or an array with one entry for each instance and number of splits.
+Every value is a number, or an array with one entry for each instance and number of splits. A truth is 0 or 1.
 """
 
 from collections.abc import Sequence
@@ -8,56 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ceil, floor, maximum, minimum, where
-from numpy.typing import NDArray
 
-from gemmery.codegen.spec.axes import PIPELINES, SCHEDULES
+from gemmery.codegen.spec.axes import PIPELINES, SCHEDULES, STREAMING_ROWS
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.record import Record
-from gemmery.runtime.request import Request
+from gemmery.runtime.request import Request, row_alignment
 
 Numbers = Any
 # Split-K is tried with the numbers of splits that fill the device so many times over. The first gives two.
 FILLS = (0, 0.25, 0.5, 0.75, 1, 2, 3, 4)
 MOST_SPLITS = 256
-
-
-class Traits(NamedTuple):
-    """What the model knows of an instance. A truth is 0 or 1."""
-
-    tile_m: Numbers
-    tile_n: Numbers
-    tile_k: Numbers
-    cluster_m: Numbers
-    cluster_n: Numbers
-    resident: Numbers
-    waves: Numbers  # that multiply
-    rate: Numbers
-    ahead: Numbers  # K tiles on their way
-    overlap: Numbers
-    tma: Numbers
-    pingpong: Numbers
-    defers_store: Numbers
-    shuffle_store: Numbers
-    tma_store: Numbers
-    split_k: Numbers
-    stream_k: Numbers
-    any_inputs: Numbers
-    any_outputs: Numbers
-    copies: Numbers
-    normalises: Numbers  # in a second kernel
-    combines: Numbers
-
-    @staticmethod
-    def of(record: Record) -> "Traits":
-        pipeline, division = PIPELINES[record.pipeline], SCHEDULES[record.schedule].division
-        tma, kernels = record.pipeline == "tma", [step.kernel for step in record.launch.steps]
-        return Traits(
-            *record.tile, *record.cluster, record.resident, record.waves[0] * record.waves[1], record.rate,
-            record.stages - 1 if tma else pipeline.ahead + 0.5, pipeline.overlap, tma, record.pingpong,
-            record.defers_store, record.store == "shuffle", record.store == "tma", division == "split_k",
-            division == "stream_k", record.aligned == "none", record.aligned != "all", "copy" in kernels,
-            "normalise" in kernels, "combine" in kernels,
-        )  # fmt: skip
+CACHE_LINE = 128
 
 
 class Demands(NamedTuple):
@@ -69,8 +30,6 @@ class Demands(NamedTuple):
     written: Numbers  # by the epilogue
     read: Numbers
     arithmetic: Numbers  # the epilogue's instructions
-    promotes: Numbers  # whether sums are added again in registers at each step
-    converts: Numbers  # whether a factor is converted or transformed on its way
     packed: Numbers
 
     @staticmethod
@@ -79,11 +38,75 @@ class Demands(NamedTuple):
             sum(tensor.dtype.size for tensor in tensors.values() if len(tensor.axes) == 2)
             for tensors in (operation.outputs, operation.inputs)
         )
-        a, b, products = operation.a, operation.b, operation.products
-        converts = bool(operation.a_op or operation.b_op) or a.size != b.size
-        return Demands(
-            a.size, b.size * products, products, written, read, operation.formula.cost,
-            a.is_fp8 and not converts, converts, operation.grouping == "packed",
+        sizes, packed = (operation.a.size, operation.b.size * operation.products), operation.grouping == "packed"
+        return Demands(*sizes, operation.products, written, read, operation.formula.cost, packed)
+
+
+class Traits(NamedTuple):
+    """What the model knows of an instance."""
+
+    tile_m: Numbers
+    tile_n: Numbers
+    tile_k: Numbers
+    cluster_m: Numbers
+    cluster_n: Numbers
+    clustered: Numbers
+    resident: Numbers
+    waves: Numbers  # that multiply one tile
+    multiply: Numbers  # the clocks of one K step, at best
+    conversions: Numbers  # elements that a wave converts in one
+    chain: Numbers  # wgmmas in one that each need the one before
+    ahead: Numbers  # K tiles on their way
+    overlap: Numbers
+    tma: Numbers
+    streams_b: Numbers
+    transposed: Numbers
+    pingpong: Numbers
+    defers_store: Numbers
+    shuffle_store: Numbers
+    tma_store: Numbers
+    staged: Numbers  # whether TMA brings the epilogue's matrices
+    split_k: Numbers
+    stream_k: Numbers
+    any_inputs: Numbers
+    any_outputs: Numbers
+    copies: Numbers
+    finishes_lines: Numbers  # in a second kernel
+    normalises: Numbers  # there
+
+    @staticmethod
+    def of(record: Record) -> "Traits":
+        operation, (m, n, k), waves = record.operation, record.tile, record.waves[0] * record.waves[1]
+        pipeline, division = PIPELINES[record.pipeline], SCHEDULES[record.schedule].division
+        tma, kernels = record.pipeline == "tma", {step.kernel for step in record.launch.steps}
+        narrower = operation.a.size < operation.b.size, operation.b.size < operation.a.size
+        converted = m * bool(operation.a_op or narrower[0]) + n * bool(operation.b_op or narrower[1])
+        mapped = {argument.value for argument in record.launch.row or record.launch.arguments if argument.map}
+        return Traits(
+            m, n, k, *record.cluster,
+            clustered=record.cluster != (1, 1),
+            resident=record.resident,
+            waves=waves,
+            multiply=m * n * k * operation.products / record.rate,
+            conversions=converted * k / waves,
+            chain=tma * k * max(operation.a.size, operation.b.size) / 32,
+            ahead=record.stages - 1 if tma else pipeline.ahead + 0.5,
+            overlap=pipeline.overlap,
+            tma=tma,
+            streams_b=tma and m <= STREAMING_ROWS,
+            transposed=tma and record.waves[0] == 1,
+            pingpong=record.pingpong,
+            defers_store=record.defers_store,
+            shuffle_store=record.store == "shuffle",
+            tma_store=record.store == "tma",
+            staged=not mapped.isdisjoint(operation.inputs),
+            split_k=division == "split_k",
+            stream_k=division == "stream_k",
+            any_inputs=record.aligned == "none",
+            any_outputs=record.aligned != "all",
+            copies="copy" in kernels,
+            finishes_lines="normalise" in kernels or "combine" in kernels,
+            normalises="normalise" in kernels,
         )  # fmt: skip
 
 
@@ -94,14 +117,22 @@ class Work(NamedTuple):
     tiles: Numbers
     depth: Numbers  # the K steps of an average tile
     pieces: Numbers  # that the busiest unit takes
-    steps: Numbers  # likewise
-    staggered: Numbers  # those of its steps that no other unit takes at the same K
+    together: Numbers  # of those at a time, which hide each other's waits
+    steps: Numbers  # that it takes
+    staggered: Numbers  # of those that no other unit takes at the same K
     partials: Numbers  # tiles of partial sums, in all
-    rows: Numbers  # of an average tile that lie inside the problem
-    cols: Numbers
     down: Numbers  # tiles along M in an average matrix
     across: Numbers
-    a_bytes: Numbers
+    area: Numbers  # of an average tile that lies inside the output
+    a_inside: Numbers  # bytes of an average K tile
+    b_inside: Numbers
+    a_outside: Numbers
+    b_outside: Numbers
+    a_edge: Numbers  # those outside in the last tile
+    b_edge: Numbers
+    a_straddles: Numbers  # whether rows start inside cache lines
+    b_straddles: Numbers
+    a_bytes: Numbers  # in all
     b_bytes: Numbers
     elements: Numbers  # of the output
     copied_bytes: Numbers
@@ -111,41 +142,36 @@ class Table:
     """The instances of one operation, a split-K one in a row for each of FILLS."""
 
     def __init__(self, records: Sequence[Record]) -> None:
-        traits = [Traits.of(record) for record in records]
-        rows = [(owner, fill) for owner, own in enumerate(traits) for fill in (FILLS if own.split_k else FILLS[:1])]
-        self.owners: NDArray[np.intp] = np.array([owner for owner, _ in rows])
-        self.starts = np.searchsorted(self.owners, range(len(records)))
-        self.fills = np.array([fill for _, fill in rows])
-        self.traits = Traits(*np.ascontiguousarray(np.array(traits, float)[self.owners].T))
+        traits = np.array([Traits.of(record) for record in records], float)
+        rows = where(Traits(*traits.T).split_k, len(FILLS), 1)
+        self.starts = np.cumsum(rows) - rows
+        self.owners = np.repeat(range(len(records)), rows)
+        self.fills = np.array(FILLS)[np.arange(rows.sum()) - self.starts[self.owners]]
+        self.traits = Traits(*np.ascontiguousarray(traits[self.owners].T))
         self.demands = Demands.of(records[0].operation)
 
 
-def lay_out(table: Table, request: Request, unreadable: tuple[bool, bool], splits: Numbers = None) -> Work:
-    """`unreadable` says if TMA cannot read A, and B, as they are."""
+def lay_out(table: Table, request: Request, splits: Numbers = None) -> Work:
     kernel, demands = table.traits, table.demands
-    span_m, span_n = kernel.tile_m * kernel.cluster_m, kernel.tile_n * kernel.cluster_n
     cluster = kernel.cluster_m * kernel.cluster_n
-    tiles = steps = row_tiles = col_tiles = all_rows = all_cols = matrices = a_bytes = b_bytes = elements = 0.0
+    tiles = steps = row_tiles = col_tiles = rows = cols = matrices = a_bytes = b_bytes = elements = 0.0
     for group in request.groups:
         m, n, k, batch = float(group["m"]), float(group["n"]), float(group["k"]), float(group["batch"])
-        down, across = ceil(m / span_m), ceil(n / span_n)
+        down = ceil(m / (kernel.tile_m * kernel.cluster_m)) * kernel.cluster_m
+        across = ceil(n / (kernel.tile_n * kernel.cluster_n)) * kernel.cluster_n
+        edge_rows = minimum(down * kernel.tile_m - m, kernel.tile_m)
+        edge_cols = minimum(across * kernel.tile_n - n, kernel.tile_n)
         if demands.packed:  # The offsets are on the device. On average a group's last tile is half empty.
-            down, rows, used = maximum(down + floor(batch / 2), min(batch, m)), m, min(batch, m)
+            batch = min(batch, m)
+            down, edge_rows = maximum(down + batch // 2 * kernel.cluster_m, batch * kernel.cluster_m), kernel.tile_m / 2
         else:
-            down, rows, used = batch * down, batch * m, batch
-        count = down * across * cluster
-        tiles += count
-        steps += count * ceil(k / kernel.tile_k)
-        row_tiles += down * kernel.cluster_m
-        col_tiles += used * across * kernel.cluster_n
-        all_rows, all_cols, matrices, elements = (
-            all_rows + rows,
-            all_cols + used * n,
-            matrices + used,
-            elements + rows * n,
-        )
-        a_bytes += rows * k * demands.a_size
-        b_bytes += (used if group["b_g"] else 1) * n * k * demands.b_size
+            down, m = batch * down, batch * m
+        tiles += down * across
+        steps += down * across * ceil(k / kernel.tile_k)
+        row_tiles, col_tiles = row_tiles + down, col_tiles + batch * across
+        rows, cols, matrices, elements = rows + m, cols + batch * n, matrices + batch, elements + m * n
+        a_bytes += m * k * demands.a_size
+        b_bytes += (batch if group["b_g"] else 1) * n * k * demands.b_size
 
     tiles, row_tiles, col_tiles = maximum(tiles, 1), maximum(row_tiles, 1), maximum(col_tiles, 1)
     depth = maximum(ceil(steps / tiles), 1)
@@ -153,30 +179,43 @@ def lay_out(table: Table, request: Request, unreadable: tuple[bool, bool], split
     if splits is None:
         splits = minimum(maximum(floor(units * table.fills / tiles), 2), MOST_SPLITS)
     splits = where(kernel.split_k, minimum(splits, depth), 1)
-    pieces = ceil(tiles * splits / units)
 
     # Stream-K takes full rounds of tiles whole, and deals out the steps of the rest.
     slots = units * kernel.resident
     rounds = floor(tiles / slots)
     shared = tiles - rounds * slots
     staggered = kernel.stream_k * ceil(shared * depth / units)
-    workers = minimum(slots, tiles * depth)
+    blocks = where(kernel.stream_k, minimum(slots, tiles * depth), tiles * splits)
+    pieces = where(kernel.stream_k, (rounds + 2 * (shared > 0)) * kernel.resident, ceil(blocks / units))
+
+    rows, cols = rows / row_tiles, cols / col_tiles
+    a_row, b_row = kernel.tile_k * demands.a_size, kernel.tile_k * demands.b_size
+    (a_aligned, a_pitch), (b_aligned, b_pitch) = row_alignment(request, "a"), row_alignment(request, "b")
+    a_copied, b_copied = kernel.copies * (a_aligned < 16), kernel.copies * (b_aligned < 16)
     return Work(
         units=units,
         splits=splits,
-        blocks=where(kernel.stream_k, workers, tiles * splits),
+        blocks=blocks,
         tiles=tiles,
         depth=depth,
-        pieces=where(kernel.stream_k, (rounds + 2 * (shared > 0)) * kernel.resident, pieces),
+        pieces=pieces,
+        together=minimum(kernel.resident, pieces),
         steps=where(kernel.stream_k, rounds * kernel.resident * depth + staggered, pieces * ceil(depth / splits)),
         staggered=staggered,
-        partials=kernel.split_k * tiles * splits + kernel.stream_k * (shared > 0) * (workers + shared),
-        rows=all_rows / row_tiles,
-        cols=all_cols / col_tiles,
-        down=row_tiles / max(matrices, 1),
-        across=col_tiles / max(matrices, 1),
+        partials=kernel.split_k * blocks + kernel.stream_k * (shared > 0) * (blocks + shared),
+        down=maximum(row_tiles / max(matrices, 1), 1),
+        across=maximum(col_tiles / max(matrices, 1), 1),
+        area=rows * cols,
+        a_inside=rows * a_row,
+        b_inside=cols * b_row,
+        a_outside=(kernel.tile_m - rows) * a_row,
+        b_outside=(kernel.tile_n - cols) * b_row,
+        a_edge=edge_rows * a_row,
+        b_edge=edge_cols * b_row,
+        a_straddles=(a_pitch < CACHE_LINE) * (1 - a_copied),
+        b_straddles=(b_pitch < CACHE_LINE) * (1 - b_copied),
         a_bytes=a_bytes,
         b_bytes=b_bytes,
         elements=elements,
-        copied_bytes=kernel.copies * (a_bytes * unreadable[0] + b_bytes * unreadable[1]),
+        copied_bytes=a_bytes * a_copied + b_bytes * b_copied,
     )

@@ -8,6 +8,8 @@ ScheduleName = Literal["tiles", "split_k", "split_k_atomic", "stream_k", "stream
 StoreName = Literal["direct", "shuffle", "tma"]
 Aligned = Literal["all", "inputs", "copied", "none"]
 Grouping = Literal["none", "packed", "list"]
+# Up to this tile height, weights that no other tile reads are marked for L2 to drop first. Taller tiles measure slower.
+STREAMING_ROWS = 64
 
 
 class Pipeline(NamedTuple):

@@ -1,0 +1,82 @@
+"""Fits the cost model's constants for NVIDIA to the timings that `timings.py` took. It needs no GPU."""
+
+import argparse
+import gzip
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from fitting import FIRST_GUESS, Array, Efficiency, Rows, fit, save
+
+import gemmery
+from gemmery.on_demand import family
+from gemmery.runtime.cost import Constants, constants_for
+
+TIMINGS = Path(__file__).with_name("h100_timings.jsonl.gz")
+_DOUBT = 0.03  # modelled times that differ by about this much are taken to be chosen about as often
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    with gzip.open(path, "rt", encoding="utf-8") as file:
+        return [json.loads(line) for line in file]
+
+
+class Timed(Rows):
+    def __init__(self, lines: Sequence[dict[str, Any]]) -> None:
+        problems, times = [], []
+        for line in lines:
+            request = gemmery.Problem(**line["problem"]).request
+            instances, prefix = family(request), f"{request.target.name}_{request.operation.slug}_"
+            timed = [
+                (prefix + label.split()[0], int(label.split()[1]), us) for label, us in line["microseconds"].items()
+            ]
+            known = [(instances[name].record, splits, us) for name, splits, us in timed if name in instances]
+            # Selection takes an instance that takes everything only where there is no other.
+            known = [row for row in known if row[0].aligned != "none"] or known
+            problems.append((request, [row[0] for row in known], [row[1] for row in known]))
+            times += [row[2] * 1e-6 for row in known]
+        super().__init__(problems)
+        self.measured = np.array(times)
+        self.share = self.least(self.measured)[self.problem] / self.measured  # of the best candidate's speed
+        self._weights = self.share**6 / self.total(self.share**6)[self.problem]
+
+    def efficiency(self, constants: Constants) -> Array:
+        seconds = self.seconds(constants)
+        return -self.least(np.where(seconds == self.least(seconds)[self.problem], -self.share, 0))
+
+    def time_errors(self, constants: Constants) -> Array:
+        """Among each problem's faster candidates, and of their common level, which the card's clock moves."""
+        errors = np.log(self.seconds(constants) / self.measured)
+        level = self.total(errors * self._weights)
+        errors -= level[self.problem]
+        softened = errors / (1 + np.square(errors / 0.04)) ** 0.25  # a few timings are far out, for no modelled cause
+        return np.concatenate([5 * np.sqrt(self._weights) * softened, level / 2])
+
+    def regrets(self, constants: Constants) -> Array:
+        """Those errors, and the speed that each problem's likely choices lose."""
+        seconds = self.seconds(constants)
+        odds = (self.least(seconds)[self.problem] / seconds) ** (1 / _DOUBT)
+        lost = self.total(odds * (1 - self.share)) / self.total(odds)
+        return np.concatenate([self.time_errors(constants) / 2, np.sqrt(lost + 0.003)])
+
+
+def refit(timed: Timed) -> Constants:
+    return fit(timed.regrets, fit(timed.time_errors, FIRST_GUESS, Constants._fields), Constants._fields)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("timings", nargs="?", type=Path, default=TIMINGS)
+    parser.add_argument(
+        "--write", type=Path, metavar="TOML", help="where to put the constants, as instances/cost/nvidia.toml"
+    )
+    arguments = parser.parse_args()
+    lines = read(arguments.timings)
+    timed, before = Timed(lines), constants_for("nvidia")
+    after = refit(timed)
+    print(f"On the {len(lines)} fitted problems, before: {Efficiency.of(timed.efficiency(before))}")
+    print(f"After: {Efficiency.of(timed.efficiency(after))}")
+    if arguments.write:
+        save(arguments.write, after, f"benchmarks/fit.py to timings of an {lines[0]['problem']['device_model']}")

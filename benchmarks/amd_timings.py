@@ -131,7 +131,7 @@ def refit(shapes: list[Shape]) -> Constants:
 
 
 def compare(shapes: list[Shape], constants: Constants) -> tuple[Array, Array, Array]:
-    """On the held-out shapes: the winner's rank by the model, its rank by how often it won the others, and the error."""
+    """On the held-out shapes: the winner's rank by the model, its rank by the other shapes' wins, and the error."""
     held = cards(shapes, held_out=True)
     order = [tile for tile, _ in Counter(one.tile for one in shapes if not one.held_out).most_common()]
     guessed = [[*order, one.tile].index(one.tile) + 1 for card in held for one in card.shapes]

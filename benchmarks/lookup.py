@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice, product
 from pathlib import Path
 
 import gemmery
@@ -16,8 +16,13 @@ INSTANCES, CALLS = 10_000, 300
 
 
 def many_operations() -> Iterator[gemmery.Spec]:
-    """As a product's catalog would be: the default family of one formula after another."""
-    return (gemmery.Spec(dtypes="bf16", epilogue=f"acc + {number}") for number in count(1))
+    """As varied as a product's catalog would be, with a default family for each."""
+    layouts = ["".join(letters) for letters in product("rc", repeat=3)]
+    epilogues = ("bias_relu", "plain", "bilinear", "gated", "fastgelu", "add_relu", "add_add_gelu_tanh")
+    for groups, dtypes, epilogue in product(
+        ("none", "packed", "list"), ("bf16", "f16", "e4m3", "f32", "i8"), epilogues
+    ):
+        yield gemmery.Spec(dtypes=dtypes, layouts=layouts, epilogue=epilogue, groups=groups)
 
 
 def write_catalog(folder: Path, target: str) -> None:
@@ -34,6 +39,7 @@ def write_catalog(folder: Path, target: str) -> None:
         )
         for number, one in enumerate(islice(instances, INSTANCES))
     ]
+    assert len(records) == INSTANCES
     (folder / index.INDEX).write_text(index.dump(records))
 
 
@@ -45,7 +51,7 @@ def seconds(call: Callable[..., object], *arguments: object) -> float:
 
 def measure(folder: str, target: str) -> None:
     def problem(m: int) -> gemmery.Problem:
-        return gemmery.Problem(m, 4096, 4096, dtype="bf16", epilogue="acc + 7", target=target)
+        return gemmery.Problem(m, 4096, 4096, dtype="bf16", epilogue="bias_relu", target=target)
 
     start = time.perf_counter()
     catalog = gemmery.Catalog(folder)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gemmery.codegen.spec.record import Record
 from gemmery.runtime.problem import Problem
 from gemmery.runtime.selection import Family, refusal
-from gemmery.shapes.shape import Ms
+from gemmery.shapes.shape import Ms, ladder
 
 # Users are promised 5%. The rest is for the values of M between those that are modelled.
 _MARGIN = 1.03
@@ -42,7 +42,7 @@ def slim(records: Sequence[Record], demands: Sequence[Demand], candidates: int =
 
     if candidates > 1:
         for problem, ms in demands:
-            for m in _landmarks(ms):
+            for m in ladder(ms):
                 verdicts = family.judge(replace(problem, m=m).request)[:candidates]
                 kept |= {family.positions[verdict.instance.name] for verdict in verdicts if verdict.supported}
     fallbacks = [at for at, record in enumerate(family.records) if general[at] and record.schedule == "tiles"]
@@ -90,10 +90,3 @@ def _edges(first: int, last: int) -> Iterator[int]:
         yield edge
         step = max(_LEAST_TILE, (1 << edge.bit_length()) // (2 * _EDGES))
         edge += step - edge % step
-
-
-def _landmarks(ms: Ms) -> Sequence[int]:
-    """A range's ends, and a value for each doubling between them."""
-    if not isinstance(ms, range):
-        return ms
-    return sorted({ms[0], ms[-1], *(m for bits in range(32) if (m := ms.step << bits) in ms)})

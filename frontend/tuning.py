@@ -1,7 +1,6 @@
 """`tune`: problems in, the fastest instance for each on each card stored in a catalog."""
 
 import warnings
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -89,9 +88,8 @@ class Job:
 
     problem: Problem
     card: Card
-    candidates: list[Candidate] = field(
-        default_factory=list
-    )  # the model's choice first; none if nothing is to be timed
+    # The model's choice comes first. There are none if nothing is to be timed.
+    candidates: list[Candidate] = field(default_factory=list)
     exhaustive: bool = False
     measurements: list[Measurement] = field(default_factory=list)
     result: Tuned | None = None
@@ -116,14 +114,6 @@ def raise_failures(jobs: Sequence[Job]) -> None:
     if failed := [job for job in jobs if job.error]:
         count = f"{len(failed)} of {len(jobs)} problems were not tuned. " if len(jobs) > 1 else ""
         raise GemmeryError(f"{count}{failed[0].title}: {failed[0].error}")
-
-
-def ladder(ms: range | Sequence[int]) -> Sequence[int]:
-    """The values of M to tune. A result serves sizes within a factor of two, so a range needs only a few."""
-    if not isinstance(ms, range):
-        return ms
-    rungs = (ms[bisect_left(ms, 2**power)] for power in range(ms[-1].bit_length()))
-    return sorted({*rungs, ms[-1]})
 
 
 class Tuner:

@@ -10,6 +10,9 @@ from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.request import Request, check_schedule, check_schedule_limit, extents, tensor_values
 
+_OPERATIONS_KEPT = 1024
+_operations: dict[str, Operation] = {}
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -54,16 +57,14 @@ class Problem:
             if not isinstance(value, Integral) or int(value) < least:
                 raise GemmeryError(f"{name} is {value!r}; give a whole number from {least} up")
             object.__setattr__(self, name, int(value))
+        if self.alignment & (self.alignment - 1):
+            raise GemmeryError(f"alignment is {self.alignment}; give a power of two, in bytes")
         if self.groups and self.batch != 1:
             raise GemmeryError("a problem has a batch or groups, not both; leave one out")
         if not isinstance(self.operands, Mapping | None):
             raise GemmeryError(f"operands is {self.operands!r}; give a dict, as in {{'bias': 'f16[n]'}}")
         grouping = "none" if not self.groups else "packed" if self.packed else "list"
-        operation = define(
-            *parse_dtypes(self.dtype), self.layout, self.epilogue, self.operands, self.out_dtype, grouping,
-            a_op=self.a_op, b_op=self.b_op, scale_block=self.scale_block,
-        )  # fmt: skip
-        target = find_target(self.target)
+        operation, target = self._operation(grouping), find_target(self.target)
         if grouping == "list":
             assert self.groups
             each, more = divmod(self.m, self.groups)
@@ -77,6 +78,17 @@ class Problem:
         object.__setattr__(self, "request", request)
         values = tuple(value for group in groups for value in group.values())
         object.__setattr__(self, "key", repr((operation.slug, target.name, units, values, *request[4:])))
+
+    def _operation(self, grouping: str) -> Operation:
+        given = self.layout, self.epilogue, dict(self.operands or {}), self.out_dtype, grouping
+        key = repr((self.dtype, given, self.a_op, self.b_op, self.scale_block))  # as text, for some are lists
+        if (operation := _operations.get(key)) is None:
+            if len(_operations) >= _OPERATIONS_KEPT:
+                _operations.clear()
+            operation = _operations[key] = define(
+                *parse_dtypes(self.dtype), *given, a_op=self.a_op, b_op=self.b_op, scale_block=self.scale_block
+            )
+        return operation
 
     def _values(self, operation: Operation, m: int, batch: int) -> dict[str, int]:
         sizes = {"m": m, "n": self.n, "k": self.k, "batch": batch}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.expressions import evaluate
+from gemmery.codegen.spec.expressions import evaluator
 from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.tunings import Tuned
 from gemmery.runtime.cost import Terms, constants_for, price
@@ -42,14 +42,16 @@ class Verdict:
     # Only the first verdict has these.
     basis: str | None = None  # "tuned", "nearby" or "model"
     tuned: Tuned | None = None
-    notes: tuple[str, ...] = ()
+    unused: str | None = None  # why a tuning result for this very problem did not decide
+    passed_over: str | None = None  # why the operation has no instance of other schedules
 
     @property
     def supported(self) -> bool:
         return not self.reasons
 
     def __str__(self) -> str:
-        return "; ".join((self._answer(), *self.notes))
+        passed_over = self.passed_over and f"split_k and stream_k are passed over: {self.passed_over}"
+        return "; ".join(filter(None, (self._answer(), self.unused, passed_over)))
 
     def _answer(self) -> str:
         if self.estimate is None:
@@ -80,8 +82,8 @@ class Family:
         verdict = self._first(_Ranking(self, request))
         if verdict is None:
             raise refusal(self.judge(request), request)
-        for note in verdict.notes:
-            warnings.warn(f"{request.operation}: {note}", stacklevel=3)
+        if verdict.unused:
+            warnings.warn(f"{request.operation}: {verdict.unused}", stacklevel=3)
         return verdict
 
     def judge(self, request: Request) -> list[Verdict]:
@@ -91,9 +93,7 @@ class Family:
         verdicts = sorted(map(ranking.verdict, ranking.order), key=lambda verdict: not verdict.supported)
         if first:
             verdicts = [first, *(verdict for verdict in verdicts if verdict.instance is not first.instance)]
-        if limit := request.operation.schedule_limit:
-            notes = (*verdicts[0].notes, f"split_k and stream_k are passed over: {limit}")
-            verdicts[0] = replace(verdicts[0], notes=notes)
+        verdicts[0] = replace(verdicts[0], passed_over=request.operation.schedule_limit)
         return verdicts
 
     def modelled(self, request: Request) -> NDArray[np.float64]:
@@ -114,7 +114,7 @@ class Family:
             verdict, source = replace(ranking.verdict(winner), basis="nearby", tuned=result), "a nearby result"
         else:
             verdict, source = replace(ranking.verdict(leader), basis="model"), "the cost model"
-        return replace(verdict, notes=tuple(f"{source} chose, because {reason}; tune again" for reason in unused[:1]))
+        return replace(verdict, unused=f"{source} chose, because {unused}; tune again") if unused else verdict
 
     def _carries_over(self, result: Tuned, here: "_Ranking", winner: int, leader: int) -> bool:
         """The winner beat the leader there, so it does here too unless the new sizes count against it."""
@@ -134,6 +134,7 @@ class _Ranking:
         self._terms: Terms = price(table.traits, table.demands, self._work, target, constants_for(target.platform))
         self.seconds = np.minimum.reduceat(self._terms.total, table.starts)
         self._holds: dict[str, bool] = {}
+        self._supported: dict[int, bool] = {}
 
     @property
     def order(self) -> list[int]:
@@ -142,12 +143,14 @@ class _Ranking:
         return list(np.lexsort((self.seconds, last)).tolist())
 
     def supports(self, position: int) -> bool:
-        return next(self._reasons(self._records[position]), None) is None
+        if position not in self._supported:
+            self._supported[position] = next(self._reasons(self._records[position]), None) is None
+        return self._supported[position]
 
     def verdict(self, position: int) -> Verdict:
         record = self._records[position]
-        if reasons := tuple(self._reasons(record)):
-            return Verdict(record, reasons, None)
+        if not self.supports(position):
+            return Verdict(record, tuple(self._reasons(record)), None)
         row = self._table.starts[position]
         while self._terms.total[row] != self.seconds[position]:
             row += 1
@@ -157,7 +160,7 @@ class _Ranking:
     def _reasons(self, record: Record) -> Iterator[str]:
         for condition, reason in record.rules:
             if condition not in self._holds:
-                self._holds[condition] = all(evaluate(condition, group) for group in self.request.groups)
+                self._holds[condition] = all(map(evaluator(condition), self.request.groups))
             if not self._holds[condition]:
                 yield f"needs {reason}"
         schedule = self.request.schedule

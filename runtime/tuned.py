@@ -14,7 +14,7 @@ Alignment = tuple[int, int, int]
 class Found(NamedTuple):
     result: Tuned | None = None
     exact: bool = False
-    notes: tuple[str, ...] = ()  # why a result for this very problem is not used
+    unused: str | None = None  # why a result for this very problem is not used
 
 
 def result_for(request: Request, instance: str, splits: int, seconds: float, exhaustive: bool = False) -> Tuned:
@@ -53,19 +53,20 @@ class Results:
         """The result for this card and problem, or else the nearest from a card with as many units."""
         if not self._by_sizes:
             return Found()
-        sizes, alignment, notes = sizes_of(request), alignment_of(request), []
+        sizes, alignment, unused = sizes_of(request), alignment_of(request), None
         for result in self._by_sizes.get(sizes, ()):
             if result.alignment != alignment:
                 continue
             if result.units != request.units or request.model not in (None, result.model):
                 here = f"{request.model or request.target.name} with {request.units}"
-                notes.append(f"it was tuned on {result.model} with {result.units} compute units, and this is {here}")
+                there = f"{result.model} with {result.units} compute units"
+                unused = unused or f"this problem was tuned on {there}, and this is {here}"
             elif result.instance not in self._names:
-                notes.append(f"its tuned instance, {result.instance}, is not in the catalog")
+                unused = f"this problem's tuned instance, {result.instance}, is absent"
             else:
                 return Found(result, exact=True)
         nearest = self._nearest(sizes[0], request.units, alignment) if len(sizes) == 1 else None
-        return Found(nearest, notes=tuple(notes))
+        return Found(nearest, unused=unused)
 
     def _nearest(self, sizes: Sizes, units: int, alignment: Alignment) -> Tuned | None:
         near = []

@@ -1,9 +1,10 @@
 """A catalog's `index.json`.
 
-Many instances have the same operation, rules or arguments. Each such part is stored once under `parts`, and an
-instance holds its position there.
+Many instances have the same operation, design, rules or arguments. Each such part is stored once under `parts`, and is
+referred to by its position there. An instance is a row: its name, four such positions, and the fields of its `Build`.
 """
 
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,29 +21,35 @@ T = TypeVar("T")
 FamilyKey = tuple[str, str]  # a target, and an operation's slug
 FORMAT = 1
 INDEX = "index.json"
-_PARTS = ("operation", "rules", "launch", "build")
-_PLAIN = tuple(field.name for field in fields(Record) if field.name not in _PARTS)
+_LISTS = ("definitions", "arguments", "row", "steps")
+_OWN = ("name", "target", "operation", "rules", "launch", "build")
+_DESIGN = tuple(field.name for field in fields(Record) if field.name not in _OWN)
 
 
 def dump(records: Iterable[Record]) -> str:
-    parts: dict[str, int] = {}
+    positions: dict[str, int] = {}
+    families: dict[FamilyKey, list[str]] = {}
 
     def part(value: object) -> int:
-        return parts.setdefault(json.dumps(value), len(parts))
+        return positions.setdefault(json.dumps(value), len(positions))
 
-    rows = []
+    @functools.cache
+    def parts(values: tuple[object, ...]) -> int:
+        return part(list(map(part, values)))
+
     for record in sorted(records, key=lambda record: record.name):
         assert record.build
-        launch = record.launch
-        row = {name: getattr(record, name) for name in _PLAIN} | {
-            "operation": part(asdict(record.operation)),
-            "rules": part(record.rules),
-            "launch": part(launch._asdict() | {"arguments": part(launch.arguments), "row": part(launch.row)}),
-            "build": record.build._asdict(),
-        }
-        rows.append(json.dumps(row))
+        launch = record.launch._asdict()
+        launch |= {name: parts(launch[name]) for name in _LISTS}
+        design = part({name: getattr(record, name) for name in _DESIGN})
+        row = record.name, part(asdict(record.operation)), design, parts(record.rules), part(launch), *record.build
+        families.setdefault((record.target, record.operation.slug), []).append(json.dumps(row))
     lines = ",\n".join
-    return f'{{"format": {FORMAT},\n"parts": [\n{lines(parts)}\n],\n"instances": [\n{lines(rows)}\n]}}\n'
+    listed = (
+        f'{{"target": {json.dumps(target)}, "operation": {json.dumps(slug)}, "instances": [\n{lines(rows)}\n]}}'
+        for (target, slug), rows in families.items()
+    )
+    return f'{{"format": {FORMAT},\n"parts": [\n{lines(positions)}\n],\n"families": [\n{lines(listed)}\n]}}\n'
 
 
 def load(folder: Path) -> list[Record]:
@@ -58,7 +65,6 @@ class Index:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / INDEX
-        self._rows: dict[FamilyKey, list[dict[str, Any]]] = {}
         self._families: dict[FamilyKey, list[Record]] = {}
         self._made: dict[tuple[object, int], Any] = {}
         with self._reading():
@@ -68,8 +74,7 @@ class Index:
                     f"{self._path} has format {document['format']} and this gemmery reads {FORMAT}; upgrade gemmery"
                 )
             self._parts: list[Any] = document["parts"]
-            for row in document["instances"]:
-                self._rows.setdefault((row["target"], self._parts[row["operation"]]["slug"]), []).append(row)
+            self._rows = {(one["target"], one["operation"]): one["instances"] for one in document["families"]}
 
     @property
     def keys(self) -> Iterable[FamilyKey]:
@@ -78,7 +83,7 @@ class Index:
     def family(self, key: FamilyKey) -> list[Record]:
         if key not in self._families:
             with self._reading():
-                self._families.setdefault(key, list(map(self._record, self._rows.get(key, ()))))
+                self._families.setdefault(key, [self._record(key[0], row) for row in self._rows.get(key, ())])
         return self._families[key]
 
     def records(self) -> list[Record]:
@@ -95,17 +100,17 @@ class Index:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise GemmeryError(f"{self._path} is damaged ({error}); delete it and build the catalog again") from None
 
-    def _record(self, row: dict[str, Any]) -> Record:
-        typed: dict[str, Any] = {
-            "tile": tuple(row["tile"]),
-            "waves": tuple(row["waves"]),
-            "cluster": tuple(row["cluster"]),
-            "operation": self._part(_operation, row["operation"]),
-            "rules": self._part(_rules, row["rules"]),
-            "launch": self._part(self._launch, row["launch"]),
-            "build": Build(**row["build"]),
-        }
-        return Record(**row | typed)
+    def _record(self, target: str, row: list[Any]) -> Record:
+        name, operation, design, rules, launch, *build = row
+        return Record(
+            name=name,
+            target=target,
+            operation=self._part(_operation, operation),
+            rules=self._part(self._rules, rules),
+            launch=self._part(self._launch, launch),
+            build=Build(*build),
+            **self._part(_design, design),
+        )
 
     def _part(self, make: Callable[[Any], T], position: int) -> T:
         if (make, position) not in self._made:
@@ -113,14 +118,20 @@ class Index:
         made: T = self._made[make, position]
         return made
 
+    def _rules(self, positions: list[int]) -> tuple[Rule, ...]:
+        return tuple(self._part(Rule._make, position) for position in positions)
+
     def _launch(self, stored: Any) -> Launch:
-        typed = {
-            "definitions": _tuples(stored["definitions"]),
-            "arguments": self._part(_arguments, stored["arguments"]),
-            "row": self._part(_arguments, stored["row"]),
-            "steps": tuple(Step(*step) for step in stored["steps"]),
+        makers: tuple[Callable[[Any], object], ...] = (tuple, _argument, _argument, Step._make)
+        lists = {
+            name: tuple(self._part(make, position) for position in self._parts[stored[name]])
+            for name, make in zip(_LISTS, makers, strict=True)
         }
-        return Launch(**stored | typed)
+        return Launch(**stored | lists)
+
+
+def _design(stored: Any) -> dict[str, Any]:
+    return {name: _tuples(value) for name, value in stored.items()}
 
 
 def _operation(stored: Any) -> Operation:
@@ -135,12 +146,9 @@ def _operation(stored: Any) -> Operation:
     return Operation(**_with_operands(stored) | typed)
 
 
-def _rules(stored: Any) -> tuple[Rule, ...]:
-    return tuple(Rule(*rule) for rule in stored)
-
-
-def _arguments(stored: Any) -> tuple[Argument, ...]:
-    return tuple(Argument(name, kind, value, box and Map(*_tuples(box))) for name, kind, value, box in stored)
+def _argument(stored: Any) -> Argument:
+    name, kind, value, box = stored
+    return Argument(name, kind, value, box and Map(*_tuples(box)))
 
 
 def _with_operands(stored: dict[str, Any]) -> dict[str, Any]:

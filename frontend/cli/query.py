@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, echo
 
 from gemmery.cli import options
-from gemmery.cli.output import counted, print_json, print_table
+from gemmery.cli.output import counted, print_json, print_table, warn
 from gemmery.codegen.spec.definition import parse_layout
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
@@ -68,6 +68,12 @@ def select(
     packed: options.Packed = True,
     schedule: options.Schedule = None,
     splits: options.Splits = None,
+    compute_units: Annotated[
+        int | None, Option(min=1, help="The card's. Default: the target's typical card's.")
+    ] = None,
+    device_model: Annotated[
+        str | None, Option(help="The card's name. Default: any with as many compute units.")
+    ] = None,
     explain: Annotated[bool, Option("--explain", help="Give each instance's modelled time, or its refusal.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -78,10 +84,12 @@ def select(
         a_op=a_op, b_op=b_op, scale_block=options.parse_scale_block(scale_block),
         operands=options.parse_operands(operands), out_dtype=options.parse_out_dtypes(out_dtype),
         lda=lda, ldb=ldb, ldc=ldc, alignment=alignment, batch=batch, groups=groups, packed=packed,
-        schedule=schedule, splits=splits,
+        schedule=schedule, splits=splits, compute_units=compute_units, device_model=device_model,
     )  # fmt: skip
     verdicts = catalog.explain(problem)
     chosen = best(verdicts, problem.request)
+    if chosen.unused:
+        warn(chosen.unused)
     if as_json:
         others = {"explain": [_judgement(verdict) for verdict in verdicts]} if explain else {}
         print_json(chosen.instance.summary() | _judgement(chosen) | others)
@@ -98,10 +106,12 @@ def _judgement(verdict: Verdict) -> dict[str, object]:
         "supported": verdict.supported,
         "reasons": verdict.reasons,
         "basis": verdict.basis,
-        "notes": verdict.notes,
+        "passed_over": verdict.passed_over,
         "tuned_seconds": verdict.tuned and verdict.tuned.seconds,
         "splits": estimate and estimate.splits,
         "modelled_seconds": estimate and estimate.seconds,
+        "terms": estimate
+        and {term: getattr(estimate, term) for term in ("main_loop", "stores", "memory", "other_kernels")},
     }
 
 

@@ -15,6 +15,7 @@ from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.devices.base import Device
 from gemmery.runtime.problem import Problem
+from gemmery.shapes.shape import ladder
 
 if TYPE_CHECKING:
     from gemmery.tuning import Job
@@ -90,7 +91,7 @@ def tune(
         found = [worker.card.target.name for worker in workers]
         target = target or min(found, key=lambda name: catalog is not None and name not in catalog.targets)
         if m is None or n is None or k is None:
-            problems = [shape.problem(target, rows, **given) for shape in listed for rows in tuning.ladder(shape.ms)]
+            problems = [shape.problem(target, rows, **given) for shape in listed for rows in ladder(shape.ms)]
         else:
             problems = [Problem(m, n, k, target=target, dtype=dtype or "f16", **given)]
         jobs = tuner.plan(problems, workers)

@@ -1,7 +1,8 @@
 """`Shape`: a GEMM that a file names, for no target in particular."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -106,3 +107,11 @@ def fused(
         formula = f"({formula}) * scale_out"
         operands["scale_out"] = "f32"
     return {"epilogue": None if formula == "acc" else formula, "operands": operands}
+
+
+def ladder(ms: Ms) -> Sequence[int]:
+    """The values of M to tune. A result serves sizes within a factor of two, so a range needs only a few."""
+    if not isinstance(ms, range):
+        return ms
+    rungs = (ms[bisect_left(ms, 2**power)] for power in range(ms[-1].bit_length()))
+    return sorted({*rungs, ms[-1]})

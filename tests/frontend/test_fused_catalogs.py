@@ -80,6 +80,6 @@ def test_select_show_and_profile_take_fused_operations(catalog, name, options):
     asked = [catalog.path, "-m130", "-n140", "-k260", *options]
     chosen = run("select", *asked, "--explain")
     assert chosen["name"] == catalog.select(problem(name)).name
-    assert bool(chosen["notes"]) == (name == "reduced")
+    assert bool(chosen["passed_over"]) == (name == "reduced")
     assert run("show", catalog.path, chosen["name"])["bank_conflicts"]
     assert {each["fault"] for each in run("profile", *asked, f"--device=sim:{TARGET}")} == {None}

@@ -25,8 +25,8 @@ from gemmery.codegen.spec import tunings
 from gemmery.codegen.storage import store_results
 from gemmery.devices import gpu_names, open_device
 from gemmery.runtime.catalog import Files
+from gemmery.shapes.shape import ladder
 from gemmery.trial import Trial
-from gemmery.tuning import ladder
 from gemmery.workers import Worker, open_workers
 from support.scripted import Script, ScriptedGpu
 

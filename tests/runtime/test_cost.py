@@ -1,0 +1,66 @@
+"""The cost model against measurements."""
+
+import importlib
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gemmery import Problem
+from gemmery.on_demand import family
+from gemmery.runtime.cost import constants_for
+from gemmery.runtime.selection import Family
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
+
+
+def test_the_shipped_constants_choose_well_on_the_stored_h100_timings(script):
+    fit = script("fit")
+    efficiency = fit.Timed(fit.read(fit.TIMINGS)).efficiency(constants_for("nvidia"))
+    assert efficiency.mean() > 0.97
+    assert np.percentile(efficiency, 10) > 0.92
+
+
+def test_the_fit_finds_constants_that_were_moved(script):
+    fit, true = script("fit"), constants_for("nvidia")
+    timed = fit.Timed(fit.read(fit.TIMINGS)[:40])
+    wanted, moved = timed.seconds(true), true._replace(launch=true.launch * 2, l2_rate=true.l2_rate / 2)
+    found = fit.fit(lambda constants: np.log(timed.seconds(constants) / wanted), moved, ["launch", "l2_rate"])
+    assert found == pytest.approx(true, rel=0.02)
+
+
+def test_no_held_out_problem_was_fitted(script):
+    fit, problems = script("fit"), script("problems")
+    fitted = {tuple(line["problem"][size] for size in "mnk") for line in fit.read(fit.TIMINGS)}
+    held_out = {tuple(fields[size] for size in "mnk") for _, fields in problems.held_out()}
+    assert len(held_out) >= 150
+    assert held_out.isdisjoint(fitted)
+
+
+def test_the_model_beats_the_commonest_winner_on_amd_timings(script):
+    if not (data := os.environ.get("GEMMERY_REFERENCE_DATA")):
+        pytest.skip("GEMMERY_REFERENCE_DATA does not name the folder with aiter's timings")
+    amd = script("amd_timings")
+    ranks, guessed, errors = amd.compare(
+        amd.read(Path(data, "amd_timings", "a8w8_tuned_gemm.csv")), constants_for("amd")
+    )
+    assert np.mean(ranks == 1) > 2 * np.mean(guessed == 1)
+    assert np.median(errors) < 0.15
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "sm_80", "sm_90a"])
+def test_choices_are_sensible_on_every_target(target):
+    def choice(m, n, k):
+        request = Problem(m, n, k, target=target).request
+        return Family(one.record for one in family(request).values()).choose(request)
+
+    assert choice(1, 28672, 4096).instance.tile[0] <= 64
+    large = choice(8192, 8192, 8192)
+    assert large.instance.tile[0] * large.instance.tile[1] >= 128 * 64
+    assert large.estimate.splits == 1
+    assert choice(64, 64, 262144).estimate.blocks >= 16

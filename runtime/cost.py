@@ -166,7 +166,7 @@ def _other_kernels(kernel: Traits, demands: Demands, work: Work, c: Constants, b
     starts = c.second_kernel * (kernel.finishes_lines + (work.partials > 0))
     starts = starts + c.copy_check * kernel.copies + c.copy_kernel * (work.copied_bytes > 0)
     partials = work.partials * work.area * (4 * demands.products / c.partial_rate) / work.units
-    adding = kernel.split_k * work.splits * (c.split + c.transposed_split * kernel.transposed)
+    adding = work.addends * (c.split + c.transposed_split * kernel.transposed)
     return (
         starts
         + partials

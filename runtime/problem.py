@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
+from typing import Any
 
 from gemmery.codegen.spec.definition import define, parse_dtypes
 from gemmery.codegen.spec.errors import GemmeryError
@@ -80,7 +81,7 @@ class Problem:
         object.__setattr__(self, "key", repr((operation.slug, target.name, units, values, *request[4:])))
 
     def _operation(self, grouping: str) -> Operation:
-        given = self.layout, self.epilogue, dict(self.operands or {}), self.out_dtype, grouping
+        given: tuple[Any, ...] = self.layout, self.epilogue, dict(self.operands or {}), self.out_dtype, grouping
         key = repr((self.dtype, given, self.a_op, self.b_op, self.scale_block))  # as text, for some are lists
         if (operation := _operations.get(key)) is None:
             if len(_operations) >= _OPERATIONS_KEPT:

@@ -121,6 +121,7 @@ class Work(NamedTuple):
     steps: Numbers  # that it takes
     staggered: Numbers  # of those that no other unit takes at the same K
     partials: Numbers  # tiles of partial sums, in all
+    addends: Numbers  # of those that make one tile
     down: Numbers  # tiles along M in an average matrix
     across: Numbers
     area: Numbers  # of an average tile that lies inside the output
@@ -187,6 +188,7 @@ def lay_out(table: Table, request: Request, splits: Numbers = None) -> Work:
     staggered = kernel.stream_k * ceil(shared * depth / units)
     blocks = where(kernel.stream_k, minimum(slots, tiles * depth), tiles * splits)
     pieces = where(kernel.stream_k, (rounds + 2 * (shared > 0)) * kernel.resident, ceil(blocks / units))
+    partials = kernel.split_k * blocks + kernel.stream_k * (shared > 0) * (minimum(blocks, shared * depth) + shared)
 
     rows, cols = rows / row_tiles, cols / col_tiles
     a_row, b_row = kernel.tile_k * demands.a_size, kernel.tile_k * demands.b_size
@@ -202,7 +204,8 @@ def lay_out(table: Table, request: Request, splits: Numbers = None) -> Work:
         together=minimum(kernel.resident, pieces),
         steps=where(kernel.stream_k, rounds * kernel.resident * depth + staggered, pieces * ceil(depth / splits)),
         staggered=staggered,
-        partials=kernel.split_k * blocks + kernel.stream_k * (shared > 0) * (blocks + shared),
+        partials=partials,
+        addends=partials / where(kernel.stream_k, maximum(shared, 1), tiles),
         down=maximum(row_tiles / max(matrices, 1), 1),
         across=maximum(col_tiles / max(matrices, 1), 1),
         area=rows * cols,

@@ -29,7 +29,7 @@ Tile = tuple[int, ...]
 # The timings say nothing of the others, which are for stores, schedules and loads that those kernels do not have.
 FREE = (
     "launch", "ramp", "multiply", "load_rate", "crowded_load", "latency", "step", "l2_rate", "b_shared",
-    "b_alone", "piece", "shuffle_rate", "clipped", "bandwidth", "l2_bytes", "reread_a", "reread_b", "tail",
+    "b_alone", "piece", "shuffle_rate", "clipped", "bandwidth", "idle", "l2_bytes", "reread_a", "reread_b", "tail",
 )  # fmt: skip
 _SCALED = {"epilogue": "acc * rows * columns", "operands": {"rows": "f32[m]", "columns": "f32[n]"}, "out_dtype": "bf16"}
 _DOUBT = 0.05

@@ -24,20 +24,25 @@ OPERATIONS: Mapping[str, Fields] = {
     "f32": {"dtype": "f32"},
     "layernorm": {"dtype": "bf16", "epilogue": "layernorm(acc, g, h)", "operands": {"g": "[n]", "h": "[n]"}},
 }
-_FITTED = {"plain": 230, "batched": 15, "bias_relu": 40, "fastgelu": 45, "gated": 40, "bilinear": 40, "swiglu": 30}
-_FITTED |= {"grouped": 25, "fp8": 30, "scaled": 10, "i8 weights": 25, "f32": 20, "layernorm": 10}
-_HELD_OUT = {"plain": 80, "bias_relu": 20, "fastgelu": 20, "gated": 20, "bilinear": 20}
+_EVERY_KIND = {"plain": 230, "batched": 15, "bias_relu": 40, "fastgelu": 45, "gated": 40, "bilinear": 40, "swiglu": 30}
+_EVERY_KIND |= {"grouped": 25, "fp8": 30, "scaled": 10, "i8 weights": 25, "f32": 20, "layernorm": 10}
+_COMMONEST = {"plain": 80, "bias_relu": 20, "fastgelu": 20, "gated": 20, "bilinear": 20}
 _WIDTHS = (768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 12288, 13824, 16384)
 _MOST_WORK, _MOST_ELEMENTS = 2.5e11, 2e8
 
 
 def fitted() -> list[tuple[str, Fields]]:
-    return _draw(1, _FITTED, set())
+    first = _draw(1, _EVERY_KIND, set())
+    return first + _draw(2, _COMMONEST, _sizes(first))
 
 
 def held_out() -> list[tuple[str, Fields]]:
     """None has the sizes of a fitted one."""
-    return _draw(2, _HELD_OUT, {(fields["m"], fields["n"], fields["k"]) for _, fields in fitted()})
+    return _draw(3, _COMMONEST, _sizes(fitted()))
+
+
+def _sizes(drawn: list[tuple[str, Fields]]) -> set[tuple[int, int, int]]:
+    return {(fields["m"], fields["n"], fields["k"]) for _, fields in drawn}
 
 
 def _draw(seed: int, counts: Mapping[str, int], taken: set[tuple[int, int, int]]) -> list[tuple[str, Fields]]:

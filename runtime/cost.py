@@ -66,6 +66,7 @@ class Constants(NamedTuple):
     deferred_store: float
     # Memory
     bandwidth: float  # of the nominal one
+    idle: float  # more time, for the share of units that have no work and so ask for nothing
     l2_bytes: float  # inputs beyond about this many are read from memory again
     reread_a: float
     reread_b: float
@@ -107,7 +108,8 @@ def price(kernel: Traits, demands: Demands, work: Work, target: Target, c: Const
 
     step = _step(kernel, demands, work, c)
     staggered = work.units * (work.a_inside / kernel.cluster_n + work.b_inside / kernel.cluster_m)
-    main_loop = work.steps * step + work.tiles * work.depth / work.units * _traffic(kernel, work, c)
+    average_steps = work.tiles * work.depth / work.units
+    main_loop = work.steps * step + average_steps * _traffic(kernel, work, c)
     main_loop = main_loop + work.staggered * maximum(staggered * (spilled * c.staggered / bandwidth) - step, 0)
     last_store, stores = _stores(kernel, demands, work, c, step)
 
@@ -115,6 +117,7 @@ def price(kernel: Traits, demands: Demands, work: Work, target: Target, c: Const
     weights = where(work.down > kernel.cluster_m, 1 + c.reread_b, 1 - c.streamed * kernel.streams_b)
     results = work.elements * (demands.written * c.write + demands.read)
     memory = (work.a_bytes * (1 + again) + work.b_bytes * weights + results) / bandwidth
+    memory = memory * (1 + c.idle * (1 - average_steps / work.steps))
 
     start = c.launch + c.cluster_launch * kernel.clustered
     start = start + c.ramp * minimum(kernel.ahead, work.steps) * (work.a_inside + work.b_inside)

@@ -18,7 +18,7 @@ AXES = (axes.InstructionKind, axes.PipelineName, axes.ScheduleName, axes.StoreNa
 TABULATED = {
     "docs/architecture.md": [value for axis in AXES for value in get_args(axis)],
     "docs/calling.md": [*gemmery.grouped_gemm.__kwdefaults__],
-    "docs/catalogs.md": [field.name for field in dataclasses.fields(gemmery.Problem) if field.init],
+    "docs/selection.md": [field.name for field in dataclasses.fields(gemmery.Problem) if field.init],
     "docs/specs.md": [*gemmery.Spec.model_fields, *shipped_families()],
 }
 
@@ -40,6 +40,7 @@ def examples(page, language):
         "README.md",
         "docs/calling.md",
         "docs/catalogs.md",
+        "docs/selection.md",
         "docs/specs.md",
         pytest.param("docs/fusion.md", marks=pytest.mark.sweep),
     ],

@@ -130,7 +130,7 @@ def gemm(
     options = read_options(epilogue, a_op, b_op, scale_block, out_dtype, schedule, splits, instance, catalog, device)
     outline, given, numbers = split_call(a, b, out, None if operands is None else check_operands(operands), workspace)
     try:
-        key = (outline, a.shape, b.shape, options) if scales is None else None
+        key = (outline, a.shape, given[1].shape, options) if scales is None else None
         replays = _replays.get(key, ())
     except (AttributeError, RuntimeError, TypeError):  # a or b has no shape, or an option cannot be hashed
         key, replays = None, ()

@@ -31,7 +31,10 @@ def split_call(
     """A call's outline, arrays and numbers. Whatever is not a plain number is taken for an array."""
     keys: tuple[str, ...]
     given: tuple[Any, ...]
-    keys, given = (("a", "b"), (a, b)) if out is None else (("a", "b", "out"), (a, b, out))
+    keys, given = (("a", "b", "b1"), (a, *b)) if type(b) is tuple and len(b) == 2 else (("a", "b"), (a, b))
+    if out is not None:
+        keys += ("out",)
+        given += (out,)
     kinds: tuple[tuple[str, object], ...] = ()
     numbers: tuple[float, ...] = ()
     if workspace is not None:

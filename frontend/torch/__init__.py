@@ -1,0 +1,16 @@
+"""gemmery for PyTorch: a differentiable `gemm` that compiles, fused modules, and one call to swap them in."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "gemmery.torch needs PyTorch; install the build for your GPU, or run `pip install 'gemmery[torch]'`",
+        name="torch",
+    )
+
+from gemmery.torch.functional import gemm
+from gemmery.torch.modules import Linear, SwiGLU
+from gemmery.torch.swapping import swap
+from gemmery.torch.workload import problems
+
+__all__ = ["Linear", "SwiGLU", "gemm", "problems", "swap"]

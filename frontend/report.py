@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.profiling import Measurement
-from gemmery.roofline import Point, Roofline, peak_tflops, roofline
-from gemmery.runtime.devices.base import Device
+from gemmery.roofline import Hardware, Point, Roofline, peak_tflops, roofline
 
 
 class Section(NamedTuple):
@@ -61,7 +60,7 @@ def check_report_path(path: Path) -> None:
         raise GemmeryError(f"cannot write the report {path}: there is no folder {path.parent}; make it first")
 
 
-def write_report(path: Path, device: Device, sections: Sequence[Section]) -> None:
+def write_report(path: Path, device: Hardware, sections: Sequence[Section]) -> None:
     """With several sections the page opens with their winners, and each one's details are folded."""
     import jinja2
 
@@ -95,7 +94,7 @@ def _ranking(section: Section, simulated: bool) -> _Ranking:
     return _Ranking(section.title, passed, failed)
 
 
-def _roofline(device: Device, rows: Sequence[_Row]) -> Roofline | None:
+def _roofline(device: Hardware, rows: Sequence[_Row]) -> Roofline | None:
     types: defaultdict[float, set[str]] = defaultdict(set)  # those that are equally fast share a roof
     for operation in {row.measurement.instance.operation for row in rows if row.point}:
         types[peak_tflops(device, operation)].add(" x ".join(dict.fromkeys(operation.factors)))
@@ -105,7 +104,7 @@ def _roofline(device: Device, rows: Sequence[_Row]) -> Roofline | None:
     return roofline([row.point for row in rows if row.point], device.target.memory_gb_per_s, peaks)
 
 
-def _roof_share(device: Device, row: _Row) -> float | None:
+def _roof_share(device: Hardware, row: _Row) -> float | None:
     """Of the lower roof at the problem's intensity."""
     if (point := row.point) is None:
         return None

@@ -2,13 +2,32 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gemmery.codegen.spec.instructions import instructions_for, kinds_for
 from gemmery.codegen.spec.operation import Operation
-from gemmery.runtime.devices.base import Device
+from gemmery.codegen.spec.targets import Target
 
 _MARGIN = 1.5  # the factor by which an axis reaches beyond its outermost value
+
+
+class Hardware(Protocol):
+    """What a report says of a device, which may be in another process."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def model(self) -> str: ...
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def compute_units(self) -> int: ...
+
+    @property
+    def simulated(self) -> bool: ...
 
 
 class Point(NamedTuple):
@@ -49,7 +68,7 @@ class Roofline(NamedTuple):
     ridges: dict[str, Point]  # where each compute roof leaves it
 
 
-def peak_tflops(device: Device, operation: Operation) -> float:
+def peak_tflops(device: Hardware, operation: Operation) -> float:
     """With every unit issuing the fastest instruction for the operation's types in every clock."""
     target, types = device.target, operation.factors
     rate = max(row.rate for kind in kinds_for(target, *types) for row in instructions_for(kind, target, *types))

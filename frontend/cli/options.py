@@ -1,6 +1,5 @@
 """The arguments that several commands share."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -30,46 +29,12 @@ N = Annotated[int, Option("-n", "-N", help="Columns of B and of the output.")]
 K = Annotated[int, Option("-k", "-K", help="Columns of A and rows of B.")]
 TargetName = Annotated[str | None, Option("--target", help="As gfx942. Default: the catalog's, if it has only one.")]
 Dtype = Annotated[str, Option("--dtype", help="A's and B's type, or each one's as in 'f16 x i8'.")]
-Layout = Annotated[str, Option("--layout", help="r or c for A, B and the output.")]
-Epilogue = Annotated[str | None, Option("--epilogue", help="A named epilogue, or a formula as 'relu(acc + bias)'.")]
-AOp = Annotated[str | None, Option("--a-op", help="A formula for each element of A, as 'a * scale'.")]
-BOp = Annotated[str | None, Option("--b-op", help="A formula for each element of B, as '(b - zero) * scale'.")]
-ScaleBlock = Annotated[str | None, Option("--scale-block", metavar="MxNxK", help="Block scales, as 1x128x128.")]
-Operands = Annotated[
-    list[str] | None, Option("--operand", metavar="NAME=DECL", help="An operand, as 'bias=f16[n]'. May be repeated.")
-]
-OutDtype = Annotated[str | None, Option("--out-dtype", help="The output's type; for several results, as f16,f32.")]
-Leading = Annotated[int | None, Option(help="A leading dimension, in elements. Default: packed.")]
-Alignment = Annotated[int, Option("--alignment", help="Of every array's first element, in bytes.")]
-Batch = Annotated[int, Option("--batch", help="Problems in a batch.")]
-Groups = Annotated[int | None, Option("--groups", help="Groups, whose rows add up to M.")]
-Packed = Annotated[bool, Option("--packed/--list", help="Whether groups are packed rows with offsets, or a list.")]
 Schedule = Annotated[str | None, Option("--schedule", help="Only this schedule. Atomic ones must be asked for.")]
 Splits = Annotated[int | None, Option("--splits", help="Into how many parts split-K cuts K.")]
 
 
-def parse_operands(declarations: Iterable[str] | None) -> dict[str, str]:
-    operands = {}
-    for text in declarations or ():
-        name, _, kind = (part.strip() for part in text.partition("="))
-        if not name or not kind:
-            raise GemmeryError(f"--operand {text!r} is not NAME=DECL; write it as 'bias=f16[n]'")
-        operands[name] = kind
-    return operands
-
-
-def parse_out_dtypes(text: str | None) -> list[str] | None:
-    return text.split(",") if text else None
-
-
-def parse_scale_block(text: str | None) -> list[int] | None:
-    if text is not None and not re.fullmatch(r"\d+[x,]\d+[x,]\d+", text):
-        raise GemmeryError(f"--scale-block {text!r} is not MxNxK; write it as 1x128x128")
-    return [int(size) for size in re.split("[x,]", text)] if text else None
-
-
 def sole_target(catalog: Catalog) -> str:
-    targets = sorted({record.target for record in catalog})
+    targets = catalog.targets
     if len(targets) != 1:
         raise GemmeryError(f"{catalog.path} is built for {', '.join(targets) or 'no target'}; name one with --target")
     return targets[0]

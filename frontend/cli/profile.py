@@ -9,6 +9,7 @@ from gemmery.cli import options
 from gemmery.cli.build import compile_with_progress
 from gemmery.cli.device_choice import named_device, usual_device
 from gemmery.cli.output import counted, print_json, progress
+from gemmery.cli.problem_options import Described, with_problem_options
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.execution import check_simulated_size
 from gemmery.lookup import Choice
@@ -22,6 +23,7 @@ from gemmery.runtime.selection import Estimate, Family, Verdict, best
 from gemmery.settings import Settings
 
 
+@with_problem_options
 def profile(
     m: options.M,
     n: options.N,
@@ -30,21 +32,9 @@ def profile(
         Path | None, Argument(metavar="[CATALOG]", help="Default: compile the operation's family into the cache.")
     ] = None,
     dtype: options.Dtype = "f16",
-    layout: options.Layout = "rcr",
     target: Annotated[str | None, Option(help="As gfx942. Default: the device's, or the catalog's.")] = None,
-    epilogue: options.Epilogue = None,
-    a_op: options.AOp = None,
-    b_op: options.BOp = None,
-    operands: options.Operands = None,
-    scale_block: options.ScaleBlock = None,
-    out_dtype: options.OutDtype = None,
-    lda: options.Leading = None,
-    ldb: options.Leading = None,
-    ldc: options.Leading = None,
-    alignment: options.Alignment = 16,
-    batch: options.Batch = 1,
-    groups: options.Groups = None,
-    packed: options.Packed = True,
+    *,
+    described: Described,
     schedule: options.Schedule = None,
     splits: options.Splits = None,
     device: options.DeviceName = None,
@@ -57,12 +47,10 @@ def profile(
     catalog = None if path is None else Catalog(path)
     on = named_device(target, device) if target or device else usual_device(catalog)
     problem = Problem(
-        m, n, k, target=on.target.name, dtype=dtype, layout=layout, epilogue=epilogue,
-        a_op=a_op, b_op=b_op, scale_block=options.parse_scale_block(scale_block),
-        operands=options.parse_operands(operands), out_dtype=options.parse_out_dtypes(out_dtype),
-        lda=lda, ldb=ldb, ldc=ldc, alignment=alignment, batch=batch, groups=groups, packed=packed,
-        schedule=schedule, splits=splits, compute_units=on.compute_units, device_model=on.model,
+        m, n, k, target=on.target.name, dtype=dtype, schedule=schedule, splits=splits,
+        compute_units=on.compute_units, device_model=on.model, **described,
     )  # fmt: skip
+    batch = problem.batch
     if 0 in (m, n, batch):
         raise GemmeryError("the result is empty, so nothing is launched; make M, N and the batch at least 1")
     if catalog is None:

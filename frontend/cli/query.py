@@ -6,6 +6,7 @@ from typer import Argument, Option, echo
 
 from gemmery.cli import options
 from gemmery.cli.output import counted, print_json, print_table, warn
+from gemmery.cli.problem_options import Described, with_problem_options
 from gemmery.codegen.spec.definition import parse_layout
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
@@ -45,27 +46,16 @@ def list_instances(
     print_table([("name", "registers", "spills", "lds_bytes", "epilogue"), *rows])
 
 
+@with_problem_options
 def select(
     path: options.CatalogPath,
     m: options.M,
     n: options.N,
     k: options.K,
     dtype: options.Dtype = "f16",
-    layout: options.Layout = "rcr",
     target: options.TargetName = None,
-    epilogue: options.Epilogue = None,
-    a_op: options.AOp = None,
-    b_op: options.BOp = None,
-    operands: options.Operands = None,
-    scale_block: options.ScaleBlock = None,
-    out_dtype: options.OutDtype = None,
-    lda: options.Leading = None,
-    ldb: options.Leading = None,
-    ldc: options.Leading = None,
-    alignment: options.Alignment = 16,
-    batch: options.Batch = 1,
-    groups: options.Groups = None,
-    packed: options.Packed = True,
+    *,
+    described: Described,
     schedule: options.Schedule = None,
     splits: options.Splits = None,
     compute_units: Annotated[
@@ -80,11 +70,8 @@ def select(
     """Name the best instance that supports a problem. Needs no GPU."""
     catalog = Catalog(path)
     problem = Problem(
-        m, n, k, target=target or options.sole_target(catalog), dtype=dtype, layout=layout, epilogue=epilogue,
-        a_op=a_op, b_op=b_op, scale_block=options.parse_scale_block(scale_block),
-        operands=options.parse_operands(operands), out_dtype=options.parse_out_dtypes(out_dtype),
-        lda=lda, ldb=ldb, ldc=ldc, alignment=alignment, batch=batch, groups=groups, packed=packed,
-        schedule=schedule, splits=splits, compute_units=compute_units, device_model=device_model,
+        m, n, k, target=target or options.sole_target(catalog), dtype=dtype, schedule=schedule, splits=splits,
+        compute_units=compute_units, device_model=device_model, **described,
     )  # fmt: skip
     verdicts = catalog.explain(problem)
     chosen = best(verdicts, problem.request)

@@ -3,17 +3,17 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
 from gemmery.cli import options, shapes
 from gemmery.cli.build import compile_with_progress
 from gemmery.cli.output import counted, print_json, warn
+from gemmery.cli.problem_options import Described, with_problem_options
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import Catalog
-from gemmery.runtime.devices.base import Device
 from gemmery.runtime.problem import Problem
 from gemmery.shapes.shape import ladder
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gemmery.tuning import Job
 
 
+@with_problem_options
 def tune(
     path: Annotated[
         Path | None, Argument(metavar="[CATALOG]", help="Default: compile the candidates into the cache.")
@@ -29,20 +30,8 @@ def tune(
     n: Annotated[int | None, Option("-n", "-N", help="Columns of B and of the output.")] = None,
     k: Annotated[int | None, Option("-k", "-K", help="Columns of A and rows of B.")] = None,
     dtype: shapes.DefaultDtype = None,
-    layout: options.Layout = "rcr",
-    epilogue: options.Epilogue = None,
-    a_op: options.AOp = None,
-    b_op: options.BOp = None,
-    operands: options.Operands = None,
-    scale_block: options.ScaleBlock = None,
-    out_dtype: options.OutDtype = None,
-    lda: options.Leading = None,
-    ldb: options.Leading = None,
-    ldc: options.Leading = None,
-    alignment: options.Alignment = 16,
-    batch: options.Batch = 1,
-    groups: options.Groups = None,
-    packed: options.Packed = True,
+    *,
+    described: Described,
     files: shapes.ShapeFiles = None,
     tp: shapes.Tp = 1,
     m_range: shapes.MRange = None,
@@ -62,14 +51,6 @@ def tune(
     from gemmery.report import check_report_path
     from gemmery.workers import open_workers
 
-    described: dict[str, Any] = {
-        "layout": layout, "epilogue": epilogue, "a_op": a_op, "b_op": b_op,
-        "operands": options.parse_operands(operands) or None, "scale_block": options.parse_scale_block(scale_block),
-        "out_dtype": options.parse_out_dtypes(out_dtype), "lda": lda, "ldb": ldb, "ldc": ldc, "alignment": alignment,
-        "batch": batch, "groups": groups, "packed": packed,
-    }  # fmt: skip
-    # Those that the user gives hold for a file's shapes too.
-    given = {name: value for name, value in described.items() if value != getattr(Problem, name)}
     if top and every:
         raise GemmeryError("--top and --all contradict each other; leave one out")
     if files and (m, n, k) != (None, None, None):
@@ -91,9 +72,9 @@ def tune(
         found = [worker.card.target.name for worker in workers]
         target = target or min(found, key=lambda name: catalog is not None and name not in catalog.targets)
         if m is None or n is None or k is None:
-            problems = [shape.problem(target, rows, **given) for shape in listed for rows in ladder(shape.ms)]
+            problems = [shape.problem(target, rows, **described) for shape in listed for rows in ladder(shape.ms)]
         else:
-            problems = [Problem(m, n, k, target=target, dtype=dtype or "f16", **given)]
+            problems = [Problem(m, n, k, target=target, dtype=dtype or "f16", **described)]
         jobs = tuner.plan(problems, workers)
         tuner.compile(lambda instances, folder: compile_with_progress(instances, folder, None, None, ray), warn)
         for done, job in enumerate(tuner.run(workers, warn), 1):
@@ -164,4 +145,4 @@ def _report(path: Path, jobs: "list[Job]") -> None:
             for job in jobs
             if job.card == card
         ]
-        write_report(path if number == 1 else path.with_stem(f"{path.stem}-{number}"), cast("Device", card), sections)
+        write_report(path if number == 1 else path.with_stem(f"{path.stem}-{number}"), card, sections)

@@ -101,6 +101,12 @@ def test_the_fastest_is_verified_stored_and_selected(catalog, names, script, tun
     assert names[1] in (tmp_path / "report.html").read_text()
 
 
+def test_an_option_holds_for_a_files_shapes_even_at_its_default(catalog, script, tune, tmp_path):
+    (tmp_path / "shapes.csv").write_text("M,N,K,B,layout,epilogue\n48,64,128,2,rrr,bilinear\n")
+    (row,), _ = tune(f"{catalog} --shapes {tmp_path}/shapes.csv --layout rcr --batch 1 --top 1 --json")
+    assert (row["status"], row["batch"]) == ("tuned", 1)
+
+
 def test_a_lucky_timing_does_not_win(catalog, names, script):
     script.write(seconds={names[0]: [[10e-6], [60e-6]], names[1]: [[50e-6]], names[2]: [[55e-6], [45e-6]]})
     (result,) = gemmery.tune(PROBLEM, catalog)

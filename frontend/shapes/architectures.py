@@ -17,15 +17,18 @@ class Layer(NamedTuple):
     experts: int | None = None
     experts_per_token: int = 1
     quantised: bool = True  # if the model is
+    layout: str = "rcr"
 
 
 class _Kind(NamedTuple):
     gated: bool = True
     head: bool = True
-    biased: tuple[str, ...] = ()  # of "qkv", "out" and "mlp", unless the configuration says otherwise
+    biased: tuple[str, ...] = ()  # of "qkv", "out", "mlp" and "head", unless the configuration says otherwise
     head_size: int | None = None  # where its default is not the hidden size over the heads
     experts: bool = False
     latent: bool = False
+    layout: str = "rcr"  # of all but the head
+    widening: int | None = None  # the intermediate size over the hidden one, where it may be left out
 
 
 _ALL = ("qkv", "out", "mlp")
@@ -40,23 +43,40 @@ _KINDS = {
         "qwen2_moe": _Kind(biased=("qkv",), experts=True),
         "gpt_oss": _Kind(biased=_ALL, experts=True),
         "deepseek_v2 deepseek_v3 kimi_k2": _Kind(experts=True, latent=True),
-        "gpt_neox phi starcoder2 opt": _Kind(gated=False, biased=_ALL),
+        "gpt_neox starcoder2 opt": _Kind(gated=False, biased=_ALL),
+        "phi": _Kind(gated=False, biased=(*_ALL, "head")),
+        "gpt2": _Kind(gated=False, biased=_ALL, layout="rrr", widening=4),  # its Conv1D stores [K, N]
         "bert roberta xlm-roberta camembert electra mpnet distilbert vit": _Kind(gated=False, head=False, biased=_ALL),
     }.items()
     for name in names.split()
 }
 _SPELLINGS = {
-    "hidden_size": ("dim",),
-    "intermediate_size": ("ffn_dim", "hidden_dim"),
-    "num_attention_heads": ("n_heads",),
-    "num_hidden_layers": ("n_layers",),
+    "hidden_size": ("dim", "n_embd"),
+    "intermediate_size": ("ffn_dim", "hidden_dim", "n_inner"),
+    "num_attention_heads": ("n_heads", "n_head"),
+    "num_hidden_layers": ("n_layers", "n_layer"),
     "num_experts": ("num_local_experts", "n_routed_experts"),
     "hidden_act": ("activation_function", "activation"),
+}
+# A text_config is saved without the fields that equal its class's defaults.
+_FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+_LEFT_OUT = {
+    "llama": (4096, 11008, 32, 32, None, 32000),
+    "mistral": (4096, 14336, 32, 32, 8, 32000),
+    "qwen2": (4096, 22016, 32, 32, 32, 151936),
+    "gemma": (3072, 24576, 28, 16, 16, 256000),
+    "gemma2": (2304, 9216, 26, 8, 4, 256000),
+    "gemma3_text": (2304, 9216, 26, 8, 4, 262208),
 }
 _ACTIVATIONS = {
     **{"gelu": "gelu", "relu": "relu", "silu": "silu", "swish": "silu", "quick_gelu": "fastgelu"},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
 }
+
+
+def completed(text_config: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = _LEFT_OUT.get(str(text_config.get("model_type")), ())
+    return {**dict(zip(_FIELDS.split(), defaults, strict=False)), **text_config}
 
 
 class Model:
@@ -69,8 +89,16 @@ class Model:
             raise GemmeryError(f"{unknown('architecture', name, sorted(_KINDS))}, or log the model's GEMMs instead")
         self._kind = _KINDS[name]
         self._hidden, self._depth = self._size("hidden_size"), self._size("num_hidden_layers", 1)
+        if self._kind.widening and self._get("intermediate_size") is None:
+            self._config = {**config, "intermediate_size": self._kind.widening * self._hidden}
 
     def layers(self) -> Iterator[Layer]:
+        yield from (layer._replace(layout=self._kind.layout) for layer in self._blocks())
+        if self._kind.head:
+            words, width = -(-self._size("vocab_size") // self._tp), self._size("word_embed_proj_dim", self._hidden)
+            yield Layer("head", words, width, 1, "head" in self._kind.biased, quantised=False)
+
+    def _blocks(self) -> Iterator[Layer]:
         yield from self._latent_attention() if self._kind.latent else self._attention()
         sparse = self._sparse_layers() if self._kind.experts else 0
         if not self._kind.experts and self._size("num_experts", 0) > 1:
@@ -80,9 +108,6 @@ class Model:
             yield from self._mlp("", width, self._depth - sparse)
         if sparse:
             yield from self._experts(sparse)
-        if self._kind.head:
-            width = self._size("word_embed_proj_dim", self._hidden)
-            yield Layer("head", -(-self._size("vocab_size") // self._tp), width, 1, quantised=False)
 
     def _attention(self) -> Iterator[Layer]:
         heads, own = self._size("num_attention_heads"), self._split("num_attention_heads")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gemmery.codegen.spec.definition import define
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.shapes.architectures import Layer, Model
+from gemmery.shapes.architectures import Layer, Model, completed
 from gemmery.shapes.shape import PER_TENSOR, Defaults, Ms, Scales, Shape, ShapeFile, Types, fused
 from gemmery.shapes.values import whole
 
@@ -25,7 +25,7 @@ class _Numbers(NamedTuple):
 
 def read(config: Mapping[str, Any], defaults: Defaults) -> ShapeFile:
     """Each shape's origin is its layer's name."""
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = completed(config["text_config"]) if isinstance(config.get("text_config"), dict) else config
     layers = list(Model({"model_type": config.get("model_type"), **text}, defaults.tp).layers())
     stated = (part.get(name) for part in (text, config) for name in ("dtype", "torch_dtype"))
     a, b = defaults.dtypes or (DType.parse(next(filter(None, stated), DType.F16)),) * 2
@@ -45,7 +45,7 @@ def _shape(layer: Layer, tokens: Ms, numbers: _Numbers) -> Shape:
     else:
         rows = tuple(m * copies for m in tokens)
     return Shape(
-        rows, layer.n, layer.k, numbers.dtypes, groups=layer.experts, scale_block=numbers.scale_block,
+        rows, layer.n, layer.k, numbers.dtypes, layer.layout, groups=layer.experts, scale_block=numbers.scale_block,
         native_fp8=numbers.native_fp8, count=layer.repeats, origin=layer.name,
         **fused(numbers.scales, f"{numbers.dtypes.out}[n]" if layer.bias else None, layer.activation),
     )  # fmt: skip

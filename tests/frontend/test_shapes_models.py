@@ -54,6 +54,27 @@ def test_a_text_config_with_its_own_head_size_and_bias(layers, tmp_path):
     assert read_shapes(tmp_path).describe_passed_over() == "passed over 1 tower for vision"
 
 
+def test_a_text_config_leaves_out_its_defaults(layers):
+    gemma = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    expected = [(4096, 2560), (2560, 2048), (20480, 2560), (2560, 10240), (262208, 2560)]
+    assert weights(layers({"model_type": "gemma3", "text_config": gemma})) == expected
+    assert layers({"text_config": gemma | {"num_attention_heads": 16, "vocab_size": 8}})["qkv"].n == (16 + 2 * 4) * 256
+    llava = layers({"model_type": "llava", "text_config": {"model_type": "llama", "vocab_size": 32064}})
+    assert weights(llava) == [(12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008), (32064, 4096)]
+
+
+def test_gpt2_stores_its_weights_by_k(layers):
+    gpt2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_inner": None, "vocab_size": 50257}
+    found = layers(gpt2 | {"activation_function": "gelu_new"})
+    assert weights(found) == [(2304, 768), (768, 768), (3072, 768), (768, 3072), (50257, 768)]
+    assert [shape.layout for shape in found.values()] == [*["rrr"] * 4, "rcr"]
+    assert (found["up"].epilogue, found["head"].epilogue) == ("gelu_tanh(acc + bias)", None)
+
+
+def test_phi_has_a_bias_in_its_head(layers):
+    assert layers(LLAMA_70B | {"model_type": "phi"})["head"].epilogue == "acc + bias"
+
+
 def test_experts_are_packed_groups_with_a_row_for_each_choice(layers):
     mixtral = LLAMA_70B | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
     found = layers(mixtral, tp=2, m=[16, 1])

@@ -110,6 +110,14 @@ def fit(session: nox.Session) -> None:
 
 
 @nox.session
+def fuzz(session: nox.Session) -> None:
+    """Run random instances on random problems, on these devices (default: the simulator, for six targets)."""
+    install(session, ".[test]")
+    given = session.posargs or [f"sim:{target}" for target in AMD_TARGETS]
+    session.run("python", "-m", "support.fuzzing", *given, env={"PYTHONPATH": "tests"})
+
+
+@nox.session
 def sweep(session: nox.Session) -> None:
     """Build every family for these AMD targets (default: six), allow no spill, and simulate every instance."""
     install(session, ".[test,cuda]")

@@ -22,7 +22,6 @@ ODD, ALIGNED = (37, 45, 147), (144, 176, 272)
 SIMULATORS = ("sim:gfx942", "sim:gfx1100")
 FORMS = ("single", "batched", "shared", "packed", "list")  # "shared" is a batch of A that has one B
 _FUNCTION_ERROR = 4e-6  # a few functions of 1e-6 each, relative to the result or, where terms cancel, to a typical one
-_GROUPS = 3
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Fusion:
     right: Callable[[Any], Array] | None = None
     pair: bool = False
     error: float = 0.0  # beyond that of the sums and the functions
+    rough: bool = False  # whether A and B are normally distributed, so that the sums round
 
     @property
     def block(self) -> Sizes | None:
@@ -62,13 +62,13 @@ def sigmoid(x: Array) -> Array:
     return (1 + np.tanh(x / 2)) / 2
 
 
-def check(rig: Rig, fusion: Fusion, sizes: Sizes, form: str = "single", layout: str = "rc") -> Any:
-    """Returns the plan, for the forms that have one."""
+def check(rig: Rig, fusion: Fusion, sizes: Sizes, form: str = "single", layout: str = "rc", groups: Any = None) -> Any:
+    """Returns the plan, for the forms that have one. `groups` are a list's sizes, or where packed groups end."""
+    m, n, k = sizes
     if form == "list":
-        return _check_list(rig, fusion, sizes, layout)
-    data = draw(rig, fusion, sizes, form, layout)
-    m = sizes[0]
-    ends = np.array([m // 3, m // 3, m], np.int32)  # the second group is empty, and the third starts unaligned
+        return _check_list(rig, fusion, groups or [(m, n, k), (0, n + 16, k), (m + 16, n + 32, k + 128)], layout)
+    ends = np.array(groups or [m // 3, m // 3, m], np.int32)  # the second is empty, and the third starts unaligned
+    data = draw(rig, fusion, sizes, form, layout, len(ends))
     expected = _expected_packed(fusion, data, ends) if form == "packed" else _expected(fusion, data)
     a, b, keywords = _arguments(rig, fusion, data)
     out, plan = _blanks(rig, fusion, expected), None
@@ -80,9 +80,7 @@ def check(rig: Rig, fusion: Fusion, sizes: Sizes, form: str = "single", layout: 
     return plan
 
 
-def _check_list(rig: Rig, fusion: Fusion, sizes: Sizes, layout: str) -> None:
-    m, n, k = sizes
-    shapes = [(m, n, k), (0, n + 16, k), (m + 16, n + 32, k + 128)]
+def _check_list(rig: Rig, fusion: Fusion, shapes: Sequence[Sizes], layout: str) -> None:
     groups = [draw(rig, fusion, shape, "single", layout) for shape in shapes]
     expected = [_expected(fusion, data) for data in groups]
     a, b, each = map(list, zip(*(_arguments(rig, fusion, data) for data in groups), strict=True))
@@ -95,7 +93,9 @@ def _check_list(rig: Rig, fusion: Fusion, sizes: Sizes, layout: str) -> None:
         _compare(rig, out, own)
 
 
-def draw(rig: Rig, fusion: Fusion, sizes: Sizes, form: str = "single", layout: str = "rc") -> dict[str, Any]:
+def draw(
+    rig: Rig, fusion: Fusion, sizes: Sizes, form: str = "single", layout: str = "rc", count: int = 3
+) -> dict[str, Any]:
     """The inputs, on the host. Scales and operands called `scale` are positive."""
     random = np.random.default_rng(sizes)
     first, second = fusion.types.split()
@@ -112,11 +112,13 @@ def draw(rig: Rig, fusion: Fusion, sizes: Sizes, form: str = "single", layout: s
         steps = fusion.block if name in ("sa", "sb") else (1, 1, 1)
         extent = {axis: -(-size // step) for axis, size, step in zip("mnk", sizes, steps, strict=True)} | {"1": 1}
         own = {"single": False, "batched": True, "shared": "m" in axes, "packed": "m" not in axes}[form]
-        shape = (_GROUPS,) * own + tuple(extent[axis] for axis in (axes.rjust(2, "1") if own else axes))
+        shape = (count,) * own + tuple(extent[axis] for axis in (axes.rjust(2, "1") if own else axes))
         if dtype.is_integer:
             values = random.integers(-128, 128, shape)
         elif name in ("sa", "sb") or name.endswith("scale"):
             values = random.integers(64, 256, shape) / (128 if name in ("sa", "sb") else 2**14)
+        elif fusion.rough and name in ("a", "b", "b1"):
+            values = random.normal(size=shape)
         else:
             values = random.integers(-8, 9, shape) / 8
         values = values.astype(np.float32).astype(dtype.numpy)
@@ -153,10 +155,10 @@ def _expected_packed(fusion: Fusion, data: Mapping[str, Any], ends: Array) -> li
     values = _spread(fusion, data)
     groups = [
         _results(fusion, {name: v[g] if v.ndim == 3 else v[start:end] if v.ndim else v for name, v in values.items()})
-        for g, (start, end) in enumerate(pairwise([0, *ends]))
+        for g, (start, end) in [(0, (0, 0)), *enumerate(pairwise([0, *ends]))]
     ]
-    # Only a column reduction has a row for the group that is empty.
-    joins = [np.stack if len(exact) else np.concatenate for exact, _ in groups[1]]
+    # Only a column reduction has a row for a group that is empty.
+    joins = [np.stack if len(exact) else np.concatenate for exact, _ in groups.pop(0)]
     return [
         tuple(join([group[index][part] for group in groups]) for part in (0, 1)) for index, join in enumerate(joins)
     ]
@@ -177,7 +179,7 @@ def _results(fusion: Fusion, values: Mapping[str, Array]) -> list[tuple[Array, A
         return results if isinstance(results, tuple) else (results,)
 
     exact = apply(None)
-    others = [apply(name) for name in sums if fusion.left or fusion.right]
+    others = [apply(name) for name in sums if fusion.left or fusion.right or fusion.rough]
     results = []
     for index, result in enumerate(exact):
         finite = np.nan_to_num(np.abs(result), posinf=0)

@@ -3,54 +3,42 @@
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
-from typing import Any
 
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import Target
+from gemmery.codegen.toolchains import nvrtc_program
 from gemmery.codegen.toolchains.amd import find_hipcc
 from gemmery.codegen.toolchains.process import run, scratch_folder
-from gemmery.codegen.toolchains.protocol import Compiled, CompileError, first_error
+from gemmery.codegen.toolchains.protocol import Compiled
 from gemmery.codegen.toolchains.ptxas import read_report
 
 SOURCE, ASSEMBLY, BINARY = "kernel.cu", "kernel.ptx", "kernel.cubin"
 
 
 class Nvrtc:
-    """NVIDIA's compiler as a library. It starts no process and needs no host compiler, so it is the quickest."""
+    """NVIDIA's compiler as a library. It needs no toolkit and no host compiler, and is the quickest."""
 
     name = "nvrtc"
 
     def __init__(self) -> None:
-        try:
-            from cuda.bindings import nvrtc
-
-            _, major, minor = nvrtc.nvrtcVersion()
-        except ImportError as error:
-            raise GemmeryError("the cuda-bindings package is not installed") from error
-        except RuntimeError as error:
-            raise GemmeryError("the NVRTC library cannot be loaded") from error
-        self._nvrtc = nvrtc
-        self._has_cache = (major, minor) >= (12, 9)
-        self.version = f"nvrtc {major}.{minor}"
+        with scratch_folder() as folder:
+            self.version = self._run([], folder).strip().rpartition("\n")[2]
+        self._has_cache = tuple(map(int, re.findall(r"\d+", self.version))) >= (12, 9)
 
     def identity(self, target: Target) -> str:
         return f"{self.version}; {' '.join(self._flags(target))}"
 
     def compile(self, source: str, target: Target) -> Compiled:
-        nvrtc = self._nvrtc
-        flags = [flag.encode() for flag in self._flags(target)]
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), SOURCE.encode(), 0, [], [])
-        try:
-            (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-            log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
-            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-                raise CompileError(f"nvrtc failed: {first_error(log, status.name)}", log)
-            cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-            ptx = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
-        finally:
-            nvrtc.nvrtcDestroyProgram(program)
-        return read_report(cubin, ptx, log)
+        with scratch_folder() as folder:
+            (folder / SOURCE).write_text(source, encoding="utf-8")
+            log = self._run([SOURCE, BINARY, ASSEMBLY, *self._flags(target)], folder)
+            return read_report((folder / BINARY).read_bytes(), (folder / ASSEMBLY).read_text(encoding="utf-8"), log)
+
+    def _run(self, arguments: list[str], folder: Path) -> str:
+        paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        return run([sys.executable, "-P", nvrtc_program.__file__, *arguments], folder, {"PYTHONPATH": paths}, self.name)
 
     def _flags(self, target: Target) -> list[str]:
         flags = [f"--gpu-architecture={target.name}", "-std=c++17", "--ptxas-options=-v"]
@@ -114,14 +102,3 @@ class HipccNvidia(Nvcc):
         self._environment = {"HIP_PLATFORM": "nvidia", "CUDA_PATH": str(toolkit), "HIPCC_COMPILE_FLAGS_APPEND": ""}
         release = self._ask(["--version"], r"HIP version: (\d+\.\d+)")
         self.version = f"hipcc {release} ({self.version})"
-
-
-def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
-    _, size = get_size(program)
-    buffer = bytearray(size)
-    get_bytes(program, buffer)
-    return bytes(buffer)
-
-
-def _text(data: bytes) -> str:
-    return data.rstrip(b"\0").decode(errors="replace")

@@ -20,9 +20,9 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def run(command: Sequence[str], folder: Path, environment: Mapping[str, str] | None = None) -> str:
+def run(command: Sequence[str], folder: Path, environment: Mapping[str, str] | None = None, name: str = "") -> str:
     """Run `command` in `folder`, with `environment` added to ours, and return what it printed."""
-    program = Path(command[0]).name
+    program = name or Path(command[0]).name
     try:
         process = subprocess.Popen(
             command,

@@ -14,7 +14,18 @@ nox.options.sessions = ["lint", "typecheck", "tests"]
 nox.options.reuse_existing_virtualenvs = True
 
 ROOT = Path(__file__).parent.absolute()
-BENCHMARKS = ("dense", "layouts", "dtypes", "grouped", "fused", "selection", "host_time", "lookup", "main_loop")
+BENCHMARKS = (
+    "dense",
+    "layouts",
+    "dtypes",
+    "grouped",
+    "fused",
+    "models",
+    "selection",
+    "host_time",
+    "lookup",
+    "main_loop",
+)
 AMD_TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
 
 
@@ -95,7 +106,7 @@ def package(session: nox.Session) -> None:
 @nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
 def bench(session: nox.Session) -> None:
     """Time these benchmarks (default: all) on an NVIDIA GPU. A PyTorch that is already installed is the one used."""
-    install(session, ".[cuda]", "torch")
+    install(session, ".[cuda,torch]", "transformers~=5.17.0")
     for name in session.posargs or BENCHMARKS:
         session.run("python", f"benchmarks/{name}.py")
 

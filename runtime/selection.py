@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.expressions import evaluator
+from gemmery.codegen.spec.expressions import evaluate
 from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.tunings import Tuned
 from gemmery.runtime.cost import Terms, constants_for, price
@@ -160,7 +160,7 @@ class _Ranking:
     def _reasons(self, record: Record) -> Iterator[str]:
         for condition, reason in record.rules:
             if condition not in self._holds:
-                self._holds[condition] = all(map(evaluator(condition), self.request.groups))
+                self._holds[condition] = all(evaluate(condition, group) for group in self.request.groups)
             if not self._holds[condition]:
                 yield f"needs {reason}"
         schedule = self.request.schedule

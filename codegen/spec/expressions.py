@@ -42,7 +42,10 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {"min": min, "max": max, "cei
 
 def evaluate(text: str, values: Mapping[str, Any]) -> Any:
     """The value of `text`. Names may stand for numpy arrays where only arithmetic is used."""
-    return evaluator(text)(values)
+    try:
+        return evaluator(text)(values)
+    except (KeyError, ZeroDivisionError) as error:
+        raise GemmeryError(f"{text!r} has no value ({error!r}); rebuild the catalog that holds it") from None
 
 
 @functools.lru_cache(maxsize=8192)

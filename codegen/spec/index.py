@@ -8,10 +8,12 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
+from gemmery.codegen.spec.axes import PIPELINES, SCHEDULES
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import Operand, Operation, Transform
@@ -75,6 +77,8 @@ class Index:
                 )
             self._parts: list[Any] = document["parts"]
             self._rows = {(one["target"], one["operation"]): one["instances"] for one in document["families"]}
+            for key in self._rows:
+                _check(key, FamilyKey)
 
     @property
     def keys(self) -> Iterable[FamilyKey]:
@@ -102,19 +106,20 @@ class Index:
 
     def _record(self, target: str, row: list[Any]) -> Record:
         name, operation, design, rules, launch, *build = row
+        _check(name, str)
         return Record(
             name=name,
             target=target,
             operation=self._part(_operation, operation),
             rules=self._part(self._rules, rules),
             launch=self._part(self._launch, launch),
-            build=Build(*build),
+            build=_checked(Build(*build)),
             **self._part(_design, design),
         )
 
     def _part(self, make: Callable[[Any], T], position: int) -> T:
         if (make, position) not in self._made:
-            self._made[make, position] = make(self._parts[position])
+            self._made[make, position] = _checked(make(self._parts[position]))
         made: T = self._made[make, position]
         return made
 
@@ -122,16 +127,30 @@ class Index:
         return tuple(self._part(Rule._make, position) for position in positions)
 
     def _launch(self, stored: Any) -> Launch:
-        makers: tuple[Callable[[Any], object], ...] = (tuple, _argument, _argument, Step._make)
+        makers: tuple[Callable[[Any], object], ...] = (_definition, _argument, _argument, Step._make)
         lists = {
             name: tuple(self._part(make, position) for position in self._parts[stored[name]])
             for name, make in zip(_LISTS, makers, strict=True)
         }
-        return Launch(**stored | lists)
+        launch = Launch(**stored | lists)
+        _check((launch.tiles, launch.workspace), tuple[str, str])
+        return launch
 
 
 def _design(stored: Any) -> dict[str, Any]:
-    return {name: _tuples(value) for name, value in stored.items()}
+    design = {name: _tuples(value) for name, value in stored.items()}
+    for name, value in design.items():
+        _check(value, Record.__annotations__[name])
+    if design["pipeline"] not in PIPELINES or design["schedule"] not in SCHEDULES:
+        raise ValueError("an instance's pipeline or schedule is unknown")
+    if min(*design["tile"], *design["waves"], *design["cluster"], design["resident"], design["rate"]) < 1:
+        raise ValueError("an instance has a size below 1")
+    return design
+
+
+def _definition(stored: Any) -> tuple[str, str]:
+    _check(tuple(stored), tuple[str, str])
+    return stored[0], stored[1]
 
 
 def _operation(stored: Any) -> Operation:
@@ -143,12 +162,38 @@ def _operation(stored: Any) -> Operation:
         "scale_block": _tuples(stored["scale_block"]),
         **{side: stored[side] and Transform(**_with_operands(stored[side])) for side in ("a_op", "b_op")},
     }
-    return Operation(**_with_operands(stored) | typed)
+    operation = Operation(**_with_operands(stored) | typed)
+    if len(operation.layout) != 3 or not operation.outs or len(operation.names) != len(operation.operands):
+        raise ValueError("an operation is incomplete")
+    return operation
 
 
 def _argument(stored: Any) -> Argument:
     name, kind, value, box = stored
     return Argument(name, kind, value, box and Map(*_tuples(box)))
+
+
+def _checked(part: T) -> T:
+    """A launch's lists are parts themselves, and so have been checked."""
+    if isinstance(part, Operation | Rule | Argument | Step | Build):
+        _check(part, type(part))
+    return part
+
+
+def _check(value: Any, hint: Any) -> None:
+    """Raises unless the value is of the annotated type, all the way down. Pydantic is too slow to import here."""
+    if type(value) is not hint and not isinstance(hint, UnionType) and type(value) is not get_origin(hint):
+        raise TypeError(f"{value!r} is of the wrong type")
+    if isinstance(hint, UnionType):
+        if value is not None:
+            _check(value, get_args(hint)[0])
+    elif type(value) is tuple:
+        hints = get_args(hint)
+        for item, own in zip(value, hints[:1] * len(value) if ... in hints else hints, strict=True):
+            _check(item, own)
+    elif isinstance(value, tuple) or is_dataclass(value):
+        for name, own in hint.__annotations__.items():
+            _check(getattr(value, name), own)
 
 
 def _with_operands(stored: dict[str, Any]) -> dict[str, Any]:

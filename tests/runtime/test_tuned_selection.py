@@ -1,5 +1,6 @@
 """Selection by tuning results. The catalog is an index alone, so nothing compiles."""
 
+import itertools
 import json
 import warnings
 from dataclasses import replace
@@ -118,3 +119,34 @@ def test_a_damaged_result_is_reported(tuned, change, message):
     (path / tunings.FILE).write_text(json.dumps(document))
     with pytest.raises(GemmeryError, match=rf"tuning\.json is {message}"):
         Catalog(path).select(PROBLEM)
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [
+        ('"pipeline": "', '"pipeline": "x'),
+        ('"schedule": "', '"schedule": "x'),
+        ('"tile": [', '"tile": [1, '),
+        ('"cluster": [1', '"cluster": [0'),
+        ('"rate": ', '"rate": -'),
+        ('"layout": "rcr"', '"layout": "r"'),
+        ('"target": "gfx942"', '"target": null'),
+        ('"s", "o"', '"s", 1'),
+        ("k % ", "q % "),
+    ],
+)
+def test_an_index_that_is_damaged_within_valid_json_is_reported(index_text, tmp_path, sound, damaged):
+    assert sound in index_text
+    (tmp_path / index.INDEX).write_text(index_text.replace(sound, damaged))
+    with pytest.raises(GemmeryError, match="build the catalog"):
+        Catalog(tmp_path).explain(PROBLEM)
+
+
+@pytest.mark.filterwarnings("error")
+def test_extreme_sizes_are_modelled_or_refused(tuned):
+    catalog = tuned()
+    for m, n, k, batch in itertools.product((0, 1, 2**33), (0, 2**33), (0, 1, 2**33), (0, 1, 2**12)):
+        verdicts = catalog.explain(Problem(m, n, k, batch=batch, target="gfx942"))
+        assert all(0 < one.estimate.seconds < float("inf") for one in verdicts if one.supported)
+    with pytest.raises(GemmeryError, match="larger than any memory"):
+        Problem(10**400, 8, 8, target="gfx942")

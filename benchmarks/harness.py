@@ -7,12 +7,10 @@ checked, and the winner among many is timed afresh.
 
 import argparse
 import json
-import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +18,9 @@ import torch
 
 import gemmery
 from gemmery.settings import Settings
+from gemmery.torch.timing import ROTATED_BYTES, Replay, interleaved
 
 Call = Callable[..., Any]
-ROTATED_BYTES = 200 << 20
 _REPLAY_SECONDS = 1.5e-3
 _ROUNDS = 25
 _FINALISTS = 4
@@ -55,23 +53,6 @@ class Result:
     error: float  # the norm of the best instance's error over that of the result
     peer_error: float
     screened: dict[str, float] = field(repr=False)
-
-
-class Replay:
-    """A call on each set in turn, captured as a graph."""
-
-    def __init__(self, call: Call, sets: Sequence[Mapping[str, Any]], repeats: int = 1) -> None:
-        call(**sets[0])
-        self.graph, self.calls = torch.cuda.CUDAGraph(), len(sets) * repeats
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            call(**sets[0])  # cuBLAS allocates its workspace for a stream at the first call on it
-            self.graph.capture_begin()
-            for tensors in list(sets) * repeats:
-                call(**tensors)
-            self.graph.capture_end()
-        torch.cuda.synchronize()
 
 
 def _error(result: Any, exact: Any) -> float:
@@ -140,24 +121,6 @@ def measure(case: Case, catalog: gemmery.Catalog, most: int) -> Result:
         peer_error,
         screened,
     )
-
-
-def interleaved(replays: Mapping[str, Replay], rounds: int) -> dict[str, float]:
-    """All is queued before anything is awaited, in shuffled rounds, so each meets the same clocks on average."""
-    chance = random.Random(0)
-    order = [label for _ in range(rounds) for label in chance.sample(list(replays), len(replays))]
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-    for replay in replays.values():
-        replay.graph.replay()
-    events[0].record()
-    for label, event in zip(order, events[1:], strict=True):
-        replays[label].graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    samples = {label: list[float]() for label in replays}
-    for label, (start, end) in zip(order, pairwise(events), strict=True):
-        samples[label].append(start.elapsed_time(end) * 1e3 / replays[label].calls)
-    return {label: statistics.median(times) for label, times in samples.items()}
 
 
 def target() -> str:

@@ -1,4 +1,4 @@
-"""What a tuning worker does in its own process: it holds one GPU, and times or checks what it is sent."""
+"""What a worker does in its own process: it holds one GPU, and times or checks what it is sent."""
 
 import sys
 from contextlib import suppress
@@ -13,6 +13,7 @@ from gemmery.devices import gpu_names, open_device
 from gemmery.runtime.devices.base import Device
 from gemmery.runtime.request import Request
 from gemmery.trial import Trial
+from gemmery.verification import verify
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Bench:
 
     def check(self, request: Request, record: Record, parcel: Parcel, splits: int) -> str | None:
         return self._trial(request).check(record, parcel, splits)
+
+    def verify(self, record: Record, parcel: Parcel) -> str | None:
+        return verify(self._device, record, parcel)
 
     def _trial(self, request: Request) -> Trial:
         if not self._trials or self._trials[0][0] != request:

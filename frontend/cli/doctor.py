@@ -28,10 +28,8 @@ def doctor(
     from gemmery.codegen.toolchains import survey
 
     asked = [find_target(name) for name in targets or ()]
-    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
     echo("versions")
-    versions = [(name, installed.get(name, "not installed")) for name in _PACKAGES]
-    print_table([("python", f"{platform.python_version()} on {platform.platform()}"), *versions], indent="  ")
+    print_table(list(versions().items()), indent="  ")
 
     gpus = [open_device(name) for name in gpu_names()]
     rows = [(gpu.name, f"{gpu.model}, {gpu.target.name}, {gpu.compute_units} units") for gpu in gpus]
@@ -50,6 +48,12 @@ def doctor(
     echo("check")
     device = gpus[0].name if gpus else f"sim:{DEFAULT_SIMULATED}"
     echo(f"  {_check(device)} is right on {device}")
+
+
+def versions() -> dict[str, str]:
+    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
+    python = {"python": f"{platform.python_version()} on {platform.platform()}"}
+    return python | {name: installed.get(name, "not installed") for name in _PACKAGES}
 
 
 def _check(device: str) -> str:

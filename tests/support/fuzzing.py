@@ -116,7 +116,10 @@ class Scatterer:
             backwards = wild and isinstance(self._rig, SimulatorRig) and chance.random() < 0.1  # torch cannot
             strides[axis] = -reach if backwards else reach
             reach *= max(values.shape[axis], 1)
-            reach += chance.choice([0, 0, 1, 2, 5]) if wild else -reach % 16 + chance.choice([0, 0, 16, 48])
+            if wild:
+                reach += chance.choice([0, 0, 1, 2, 5])
+            elif reach > 1:
+                reach += -reach % 16 + chance.choice([0, 0, 16, 48])
         skew = chance.choice([0, 1, 2, 3, 4, 7]) if wild else chance.choice([0, 16])
         return self._rig.put(values, strides, skew=skew, mutable=mutable)
 

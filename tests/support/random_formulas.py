@@ -65,8 +65,8 @@ def random_fusion(seed):
         [
             ("y", "f32", lambda y, v: y),
             ("y, y - acc", "f32 f16", lambda y, v: (y, y - v.acc)),
-            ("row_max(y), y", "f32 bf16", lambda y, v: (y.max(-1, keepdims=True), y)),
-            ("y, col_min(y)", "f32 f32", lambda y, v: (y, y.min(-2, keepdims=True))),
+            ("row_max(y), y", "f32 bf16", lambda y, v: (y.max(-1, keepdims=True, initial=-np.inf), y)),
+            ("y, col_min(y)", "f32 f32", lambda y, v: (y, y.min(-2, keepdims=True, initial=np.inf))),
         ]
     )
     # Terms may cancel, so the error is that of the largest: under 32, with 1e-6 of it lost at each level.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from gemmery.cli import build, checkup, curate, doctor, profile, query, shapes, tune, verify
+from gemmery.cli import build, checkup, curate, doctor, export, profile, query, shapes, tune, verify
 from gemmery.codegen.spec.errors import GemmeryError
 
 # Without markup, help keeps declarations such as f16[n] as they are written.
@@ -27,6 +27,7 @@ app.command("profile")(profile.profile)
 app.command("prune")(curate.prune)
 app.command("merge")(curate.merge)
 app.command("tune")(tune.tune)
+app.command("export")(export.export)
 app.command("doctor")(doctor.doctor)
 app.command("checkup")(checkup.checkup)
 

@@ -1,0 +1,30 @@
+// A plan: a choice for the current GPU, and the checks that keep each run within what was planned.
+#pragma once
+
+#include <optional>
+
+#include "launch.h"
+
+namespace gemmery::internal {
+
+gemmery_device describe(const Gpu& gpu);
+
+class Plan {
+ public:
+  Plan(const gemmery_problem* problems, size_t count, const gemmery_options& options);
+
+  const gemmery_choice& choice() const { return choice_; }
+  size_t workspace_bytes() const { return runner_ ? static_cast<size_t>(runner_->workspace_bytes()) : 0; }
+  void run(const gemmery_problem* problems, size_t count, void* workspace, size_t bytes, void* stream) const;
+
+ private:
+  void check_group(const Group& group, const Group& planned) const;
+
+  const Operation* operation_;
+  std::vector<Group> groups_;
+  Gpu* gpu_ = nullptr;
+  gemmery_choice choice_;
+  std::optional<Runner> runner_;  // unless there is nothing to write
+};
+
+}  // namespace gemmery::internal

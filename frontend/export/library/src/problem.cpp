@@ -1,0 +1,138 @@
+#include "problem.h"
+
+#include <algorithm>
+
+namespace gemmery::internal {
+namespace {
+
+int position_of(char axis) { return axis == 'm' ? M : axis == 'n' ? N : K; }
+
+bool has_rows(const Tensor& tensor) { return std::string_view(tensor.axes).find('m') != std::string_view::npos; }
+
+Int default_batch_stride(const Operation& operation, const Tensor& tensor, const View& view) {
+  if (same(tensor.axes, "g")) return 1;
+  if (operation.grouping == Grouping::packed && (has_rows(tensor) || tensor.role == Role::operand)) return 0;
+  if (tensor.rank < 2 && !tensor.is_output) return 0;
+  return std::max(multiply(magnitude(view.strides[1]), view.extents[1]),
+                  multiply(magnitude(view.strides[2]), view.extents[2]));
+}
+
+// Each axis must step over all that those with smaller strides reach.
+bool overlaps_itself(const View& view) {
+  for (int axis = 0; axis < 3; ++axis) {
+    const Int stride = magnitude(view.strides[axis]);
+    Int reach = 0;
+    for (int other = 0; other < 3; ++other)
+      if (other != axis && magnitude(view.strides[other]) <= stride)
+        reach += magnitude(view.strides[other]) * (view.extents[other] - 1);
+    if (view.extents[axis] > 1 && stride <= reach) return true;
+  }
+  return false;
+}
+
+View read_view(const Operation& operation, const Tensor& tensor, const Sizes& sizes, const gemmery_tensor& given) {
+  View view;
+  view.given = true;
+  view.by_value = given.by_value != 0;
+  if (view.by_value) {
+    if (*tensor.axes) invalid({tensor.name, " is an array, and was given by value; give its address on the device"});
+    view.value = given.value;
+    return view;
+  }
+  view.address = static_cast<Int>(reinterpret_cast<std::intptr_t>(given.data));
+  if (view.address % tensor.element_bytes)
+    invalid({tensor.name, " is not aligned to its ", tensor.element_bytes, "-byte elements; check the pointer"});
+
+  const Int strides[] = {given.stride_m, given.stride_n, given.stride_k};
+  for (int axis = tensor.rank; axis > 0; --axis) {
+    const int position = position_of(tensor.axes[axis - 1]);
+    const Int usual = axis == tensor.rank ? 1 : multiply(magnitude(view.strides[2]), view.extents[2]);
+    view.extents[axis] = ceil_div(sizes[position], tensor.block[axis - 1]);
+    view.strides[axis] = strides[position] == GEMMERY_DEFAULT_STRIDE ? usual : strides[position];
+  }
+  const bool usual = given.stride_batch == GEMMERY_DEFAULT_STRIDE;
+  view.strides[0] = usual ? default_batch_stride(operation, tensor, view) : given.stride_batch;
+  if (operation.grouping != Grouping::packed || !has_rows(tensor)) view.extents[0] = sizes[BATCH];
+  else if (view.strides[0]) invalid({"packed groups share the rows of ", tensor.name, "; leave its stride_batch out"});
+
+  Int reach = 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    if (view.extents[axis] > 1) reach = add(reach, multiply(magnitude(view.strides[axis]), view.extents[axis] - 1));
+  }
+  add(magnitude(view.address), multiply(reach, tensor.element_bytes));  // throws unless every address fits 64 bits
+  if (tensor.is_output && !view.empty() && overlaps_itself(view))
+    invalid({"the strides of ", tensor.name, " make its elements overlap; check them against its axes, ", tensor.axes});
+  return view;
+}
+
+Group read_group(const Operation& operation, const gemmery_problem* given) {
+  const gemmery_problem& problem = versioned(given, "the problem");
+  if (!same(&required(problem.operation, "the operation's name"), operation.name))
+    invalid({"the problem's operation is ", problem.operation, "; give ", operation.name, " here"});
+  Group group{{problem.m, problem.n, problem.k, problem.batch}, std::vector<View>(operation.tensors.size), true};
+  const char* const size_names[] = {"m", "n", "k", "batch"};
+  for (int size : {M, N, K, BATCH})
+    if (group.sizes[size] < 0) invalid({size_names[size], " is ", group.sizes[size], "; give a number from 0 up"});
+  if (operation.grouping == Grouping::list && problem.batch != 1)
+    invalid({"batch is ", problem.batch, "; in a list, give each matrix a problem of its own"});
+
+  if (problem.tensor_count) required(problem.tensors, "the array of tensors");
+  for (size_t at = 0; at < problem.tensor_count; ++at) {
+    const gemmery_tensor& tensor = versioned(problem.tensors + at, "a tensor");
+    const size_t index = find_tensor(operation, tensor.name);
+    if (group.views[index].given) invalid({tensor.name, " is given twice; leave one out"});
+    group.views[index] = read_view(operation, operation.tensors[index], group.sizes, tensor);
+  }
+  for (size_t index = 0; index < operation.tensors.size; ++index) {
+    View& view = group.views[index];
+    if (!view.given) {
+      view = read_view(operation, operation.tensors[index], group.sizes, GEMMERY_TENSOR(nullptr, nullptr));
+      view.given = false;
+    }
+    // A reduction over no elements still has its identity to write.
+    if (operation.tensors[index].is_output && !view.empty() && problem.batch) group.empty = false;
+  }
+  return group;
+}
+
+// An axis of one element has no stride to speak of, so it gets one that suits all rules.
+void set_tensor_values(const Tensor& tensor, const View& view, const Sizes& sizes, Values& values) {
+  values[tensor.slot + ADDRESS] = view.address;
+  values[tensor.slot + STRIDE_G] = sizes[BATCH] > 1 || same(tensor.axes, "g") ? view.strides[0] : 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const int position = position_of(tensor.axes[axis]);
+    Int& stride = values[tensor.slot + STRIDE_M + position];
+    if (sizes[position] > 1) stride = view.strides[axis + 1];
+    else stride = axis == tensor.rank - 1 ? 1 : round_up(std::max<Int>(sizes[position_of(tensor.axes[1])], 1), 128);
+  }
+}
+
+}  // namespace
+
+const Operation* operation_of(const gemmery_problem* problems, size_t count) {
+  return count ? &find_operation(versioned(problems, "the problem").operation) : nullptr;
+}
+
+std::vector<Group> read_groups(const Operation& operation, const gemmery_problem* problems, size_t count) {
+  if (count != 1 && operation.grouping != Grouping::list)
+    invalid({operation.name, " takes one problem, not ", count, "; for several, build it with groups = \"list\""});
+  required(problems, "the problem");
+  std::vector<Group> groups;
+  for (size_t index = 0; index < count; ++index)
+    in_group(operation, index, [&] { groups.push_back(read_group(operation, problems + index)); });
+  return groups;
+}
+
+std::vector<Values> values_of(const Operation& operation, const std::vector<Group>& groups) {
+  std::vector<Values> all;
+  for (const Group& group : groups) {
+    if (group.empty) continue;
+    Values& values = all.emplace_back(VARIABLE_COUNT);
+    std::copy(group.sizes.begin(), group.sizes.end(), values.begin());
+    for (size_t index = 0; index < operation.tensors.size; ++index)
+      set_tensor_values(operation.tensors[index], group.views[index], group.sizes, values);
+  }
+  return all;
+}
+
+}  // namespace gemmery::internal

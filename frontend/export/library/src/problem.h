@@ -1,0 +1,46 @@
+// A caller's problems, checked and with every default filled in.
+#pragma once
+
+#include <vector>
+
+#include "catalog.h"
+
+namespace gemmery::internal {
+
+// One tensor of one problem. Its axes are the batch and then its own; those that it lacks have one element.
+struct View {
+  bool given = false, by_value = false;
+  Int address = 0;
+  double value = 0;
+  std::array<Int, 3> extents{1, 1, 1}, strides{0, 0, 0};
+
+  bool empty() const { return !extents[0] || !extents[1] || !extents[2]; }
+};
+
+struct Group {
+  Sizes sizes;
+  std::vector<View> views;  // in the order of the operation's tensors
+  bool empty;               // whether there is nothing to write
+};
+
+// A list's groups, or else the one problem.
+std::vector<Group> read_groups(const Operation& operation, const gemmery_problem* problems, size_t count);
+
+// Null for a list of no groups, which names none.
+const Operation* operation_of(const gemmery_problem* problems, size_t count);
+
+// The variables of each group that is not empty.
+std::vector<Values> values_of(const Operation& operation, const std::vector<Group>& groups);
+
+// A failure in one of a list's groups says which.
+template <class Action>
+void in_group(const Operation& operation, size_t index, Action action) {
+  try {
+    action();
+  } catch (Failure& failure) {
+    if (operation.grouping == Grouping::list) failure.message = joined({"group ", index, ": ", failure.message});
+    throw;
+  }
+}
+
+}  // namespace gemmery::internal

@@ -1,0 +1,108 @@
+#include "selection.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cost.h"
+#include "tuned.h"
+#include "work.h"
+
+namespace gemmery::internal {
+namespace {
+
+bool holds(const Rule& rule, const std::vector<Values>& groups) {
+  try {
+    return std::all_of(groups.begin(), groups.end(), [&](const Values& of) { return evaluate(rule.condition, of); });
+  } catch (const Overflow&) {
+    return false;  // Rules multiply only to set an upper limit.
+  }
+}
+
+bool keeps_rules(const Instance& instance, const std::vector<Values>& groups) {
+  return std::all_of(instance.rules.begin(), instance.rules.end(), [&](const Rule& one) { return holds(one, groups); });
+}
+
+bool has_schedule(const Instance& instance, const Request& request) {
+  return request.schedule ? same(instance.schedule, request.schedule->name) : !instance.atomic;
+}
+
+bool supports(const Instance& instance, const Request& request) {
+  return has_schedule(instance, request) && keeps_rules(instance, request.groups);
+}
+
+std::string refusal(const Instance& instance, const std::vector<Values>& groups) {
+  std::string text = joined({instance.name, ": refused"});
+  for (const Rule& rule : instance.rules)
+    if (!holds(rule, groups)) text += joined({"; it needs ", rule.reason});
+  return text;
+}
+
+[[noreturn]] void refuse(Span<Instance> instances, const Request& request) {
+  std::string reasons;
+  for (const Instance& instance : instances) {
+    reasons += "\n  " + refusal(instance, request.groups);
+    if (has_schedule(instance, request)) continue;
+    if (request.schedule) reasons += joined({"; it has the ", instance.schedule, " schedule, not ", request.schedule->name});
+    else reasons += joined({"; it is not repeatable, so it runs only with schedule='", instance.schedule, "'"});
+  }
+  fail(GEMMERY_UNSUPPORTED, {"no instance supports this problem (", request.operation.description, ") on ",
+                             request.family.target->name, ":", reasons});
+}
+
+// With the first number of splits that is as quick as any.
+gemmery_choice estimate(const Instance& instance, const Request& request, const char* basis = "model") {
+  gemmery_choice best{sizeof best, &instance, basis, 0, 0};
+  for (double fill : FILLS) {
+    const Work work = lay_out(*instance.traits, request, fill);
+    const double seconds = price(*instance.traits, request.operation.demands, work, *request.family.target);
+    if (!best.splits || seconds < best.seconds) best.splits = static_cast<Int>(work.splits), best.seconds = seconds;
+    if (instance.traits->split_k == 0) break;
+  }
+  return best;
+}
+
+// An instance that takes everything is there for what the others refuse. Ties go by name.
+const Instance& leader_of(Span<Instance> instances, const Request& request) {
+  const Instance* leader = nullptr;
+  std::pair<double, double> least;
+  for (const Instance& instance : instances) {
+    if (!supports(instance, request)) continue;
+    const std::pair rank{instance.traits->any_inputs, estimate(instance, request).seconds};
+    if (!leader || rank < least) leader = &instance, least = rank;
+  }
+  if (!leader) refuse(instances, request);
+  return *leader;
+}
+
+// The winner beat the leader there, so it does here too unless the new sizes count against it.
+bool carries_over(const Tuned& result, const Request& here, const Instance& winner, const Instance& leader) {
+  Request there = here;
+  std::copy(result.sizes[0].begin(), result.sizes[0].end(), there.groups[0].begin());
+  const double handicap = estimate(winner, there).seconds / estimate(leader, there).seconds;
+  return estimate(winner, here).seconds / estimate(leader, here).seconds <= maximum(handicap, 1) * NEAR_SLACK;
+}
+
+}  // namespace
+
+void require_support(const Instance& instance, const std::vector<Values>& groups) {
+  if (!keeps_rules(instance, groups)) fail(GEMMERY_UNSUPPORTED, {refusal(instance, groups)});
+}
+
+gemmery_choice choose(const Request& request) {
+  if (request.groups.empty()) return NO_CHOICE;
+  if (request.pinned) return estimate(leader_of({request.pinned, 1}, request), request);
+
+  const Instance& leader = leader_of(request.family.instances, request);
+  const auto [result, exact] = find_result(request);
+  const Instance* winner = result ? &request.family.instances[result->instance] : nullptr;
+  if (!winner || !supports(*winner, request)) return estimate(leader, request);
+  if (exact) {
+    Request own = request;
+    own.splits = request.splits ? request.splits : result->splits;
+    return estimate(*winner, own, "tuned");
+  }
+  if (carries_over(*result, request, *winner, leader)) return estimate(*winner, request, "nearby");
+  return estimate(leader, request);
+}
+
+}  // namespace gemmery::internal

@@ -7,7 +7,7 @@ killed, the index names only files that are there, and running it again finishes
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +18,13 @@ from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.targets import find_target
 from gemmery.codegen.spec.tunings import Tuned
 from gemmery.runtime.catalog import Catalog, family_for
+from gemmery.runtime.request import Request
+from gemmery.runtime.selection import Family, Verdict
 from gemmery.shapes import Shape
 
 Card = tuple[int, str | None]  # compute units and model
 Unserved = list[tuple[str, Shape]]  # targets, and shapes that they have no instance for
+Nearby = list[tuple[Request, str]]  # requests that a nearby result decided, and their instances' names
 
 
 class Contents(NamedTuple):
@@ -54,6 +57,7 @@ def prune(
     out: Path,
     shapes: Sequence[Shape],
     *,
+    compute_units: int | None,
     drop_unused: bool,
     dry_run: bool,
     on_shape: Callable[[], object],
@@ -66,7 +70,7 @@ def prune(
     in_place = folder.resolve() == out.resolve()
     if not in_place and (out / index.INDEX).exists():
         raise GemmeryError(f"{out} is a catalog already; prune into a new folder, and then `gemmery merge` the two")
-    picked, unserved = _picks(catalog, shapes, on_shape)
+    picked, nearby, unserved = _picks(catalog, shapes, compute_units, on_shape)
     with _writing(folder) if in_place and not dry_run else nullcontext():
         before = _contents(folder)
         winners = {record.name for record in before.records} & {*picked, *(each.instance for each in before.results)}
@@ -75,6 +79,7 @@ def prune(
                 f"no instance of {folder} has won anything; run `gemmery tune` first, or give --shapes that it serves"
             )
         kept = [one for family in families(before.records) for one in _survivors(family, winners, drop_unused)]
+        kept += _rivals(catalog, nearby, {record.name for record in kept})
         for record in kept:
             storage.read_build(folder, record)  # a damaged winner must not cost the instances that could stand in
         spare = storage.leftovers(folder, kept)
@@ -90,39 +95,68 @@ def prune(
     return pruned
 
 
-def _picks(catalog: Catalog, shapes: Sequence[Shape], on_shape: Callable[[], object]) -> tuple[set[str], Unserved]:
+def _picks(
+    catalog: Catalog, shapes: Sequence[Shape], compute_units: int | None, on_shape: Callable[[], object]
+) -> tuple[set[str], Nearby, Unserved]:
     """What selection chooses at each M of each shape. Every M is tried, since what is missed here is deleted."""
-    picked: set[str] = set()
-    unserved = []
-    cards = {target: _cards(catalog, target) for target in catalog.targets}
-    with warnings.catch_warnings(action="ignore"):  # of results that do not apply, which is no news here
-        for shape in shapes:
-            for target in cards:
-                names = {name for card in cards[target] for name in _selections(catalog, shape, target, card)}
-                picked.update(filter(None, names))
-                if None in names:
-                    unserved.append((target, shape))
-            on_shape()
-    return picked, unserved
+    picked, nearby, unserved = set[str](), Nearby(), Unserved()
+    cards = {target: _cards(catalog, target, compute_units) for target in catalog.targets}
+    for shape in shapes:
+        for target in cards:
+            chosen = [each for card in cards[target] for each in _selections(catalog, shape, target, card)]
+            picked |= {verdict.instance.name for _, verdict in chosen if verdict}
+            nearby += [(request, one.instance.name) for request, one in chosen if one and one.basis == "nearby"]
+            if not all(verdict for _, verdict in chosen):
+                unserved.append((target, shape))
+        on_shape()
+    return picked, nearby, unserved
 
 
-def _cards(catalog: Catalog, target: str) -> set[Card]:
-    """Those that the target was tuned on, and its typical one."""
+def _cards(catalog: Catalog, target: str, compute_units: int | None) -> set[Card]:
+    """Those that the target was tuned on, and the given or else the typical one."""
     tuned: set[Card] = {(result.units, result.model) for result in catalog.results if result.target == target}
-    typical = find_target(target).compute_units
+    typical = compute_units or find_target(target).compute_units
     return tuned if any(units == typical for units, _ in tuned) else {*tuned, (typical, None)}
 
 
-def _selections(catalog: Catalog, shape: Shape, target: str, card: Card) -> Iterator[str | None]:
-    """An instance's name for each M, or None where there is none."""
-    if family_for(catalog, shape.problem(target).request) is None:
-        yield None
+def _selections(catalog: Catalog, shape: Shape, target: str, card: Card) -> Iterator[tuple[Request, Verdict | None]]:
+    """The choice for each M, or None where there is none."""
+    request = shape.problem(target).request
+    if (family := family_for(catalog, request)) is None:
+        yield request, None
         return
     for m in shape.ms:
-        try:
-            yield catalog.select(shape.problem(target, m, compute_units=card[0], device_model=card[1])).name
-        except GemmeryError:
-            yield None
+        request = shape.problem(target, m, compute_units=card[0], device_model=card[1]).request
+        yield request, _choice(family, request)
+
+
+def _choice(family: Family, request: Request) -> Verdict | None:
+    # That a result does not apply is no news here.
+    with warnings.catch_warnings(action="ignore"), suppress(GemmeryError):
+        return family.choose(request)
+    return None
+
+
+def _rivals(catalog: Catalog, nearby: Nearby, kept: set[str]) -> list[Record]:
+    """The model's own choices that must stay too.
+
+    A nearby result's winner is weighed against the model's choice, and against another it may not be taken.
+    """
+    by_family = defaultdict(list)
+    for request, name in nearby:
+        by_family[family_for(catalog, request)].append((request, name))
+    rivals: dict[str, Record] = {}
+    for family, picks in by_family.items():
+        assert family
+        untuned = Family(family.records)
+        while True:
+            left = Family((one for one in family.records if one.name in kept or one.name in rivals), family.results)
+            lost = (request for request, name in picks if (now := _choice(left, request)) and now.instance.name != name)
+            leaders = (untuned.choose(request).instance for request in lost)
+            if not (leader := next((one for one in leaders if one.name not in left.positions), None)):
+                break
+            rivals[leader.name] = leader
+    return list(rivals.values())
 
 
 def families(records: Iterable[Record]) -> list[list[Record]]:

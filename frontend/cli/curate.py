@@ -23,6 +23,9 @@ def prune(
     tp: shapes.Tp = 1,
     m: shapes.MRange = None,
     dtype: shapes.DefaultDtype = None,
+    compute_units: Annotated[
+        int | None, Option(min=1, help="Of the card that will run the shapes. Default: the target's typical card's.")
+    ] = None,
     drop_unused: Annotated[bool, Option("--drop-unused", help="Remove the operations that have no winner.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Name what would be removed, and change nothing.")] = False,
 ) -> None:
@@ -32,7 +35,10 @@ def prune(
     catalog, wanted = Catalog(path), shapes.read_files(files or (), tp, m, dtype)
     out = (out or path).expanduser()
     with progress("selecting", len(wanted)) as advance:
-        pruned = curation.prune(catalog, out, wanted, drop_unused=drop_unused, dry_run=dry_run, on_shape=advance)
+        pruned = curation.prune(
+            catalog, out, wanted, compute_units=compute_units,
+            drop_unused=drop_unused, dry_run=dry_run, on_shape=advance,
+        )  # fmt: skip
     _warn_of(
         [f"{shape.origin} ({shape.m}x{shape.n}x{shape.k}) on {target}" for target, shape in pruned.unserved],
         "the catalog has no instance for these shapes; `gemmery build --shapes` adds them",

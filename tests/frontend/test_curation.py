@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import gemmery
+from gemmery.building import expand_all
 from gemmery.cli import main
 from gemmery.codegen import storage
 from gemmery.codegen.spec import index, tunings
@@ -127,6 +128,29 @@ def test_prune_keeps_what_selection_picks_at_every_m(cli):
     assert names("slim") == {*picked, general()}
     assert [gemmery.Catalog("slim").select(problem).name for problem in problems] == picked
     assert len(contents("slim")) == 3 * 3 + 1 and contents("full") == before
+
+
+def test_prune_keeps_what_a_nearby_result_needs_to_be_taken(cli):
+    """Every instance of the default family borrows one object, so nothing compiles."""
+    build, family = instance(SMALL).build, expand_all(gemmery.Spec(dtypes="f16"), "gfx942")["gfx942"].instances
+    Path("full", index.INDEX).write_text(index.dump(replace(one.record, build=build) for one in family.values()))
+    tuned = gemmery.Problem(64, 4096, 4096, target="gfx942", device_model="MI300X")
+    third = gemmery.Catalog("full").candidates(tuned)[2]
+    storage.store_results(Path("full"), [result_for(tuned.request, third.name, 1, 1e-5)])
+    Path("shapes.csv").write_text("m,n,k\n33,4096,4096\n110,4096,4096\n")
+
+    cli("prune full --shapes shapes.csv -o slim")
+    for problem in (replace(tuned, m=m) for m in (33, 64, 110)):
+        assert gemmery.Catalog("slim").select(problem) == gemmery.Catalog("full").select(problem)
+    assert len(names("slim")) <= 5
+
+
+def test_prune_selects_for_the_given_card(cli):
+    Path("shapes.csv").write_text("m,n,k\n512,512,4096\n")
+    problems = (gemmery.Problem(512, 512, 4096, target="gfx942", compute_units=units) for units in (4, None))
+    small, typical = (gemmery.Catalog("full").select(problem).name for problem in problems)
+    cli("prune full --shapes shapes.csv --compute-units 4 --drop-unused")
+    assert names("full") == {small, general()} and small != typical
 
 
 def test_a_dry_run_names_the_losers_and_writes_nothing(cli):

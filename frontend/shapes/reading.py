@@ -67,6 +67,8 @@ def _read(file: Path, text: str, defaults: Defaults) -> ShapeFile:
         return _model(file, text, defaults)
     if any(map(tables.header, lines)):
         return _gather(file, ((number, row, 1) for number, row in tables.rows(lines)), tables.Table(defaults).read)
+    if is_json and re.match(r"\s*(//|/\*|#|```)", text):  # so that the error names the comment's line
+        return _model(file, text, defaults)
     raise GemmeryError(
         f"{file} {'is in no known format' if text.strip() else 'is empty'}; give UTF-8 text that is a table with the "
         "header M,N,K, a TunableOp file, a log from HIPBLASLT_LOG_MASK=32 or ROCBLAS_LAYER=2, or a model's config.json"

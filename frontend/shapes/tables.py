@@ -17,7 +17,8 @@ _COLUMNS = {
     **{name: name for name in ("m", "n", "k", "dtype", "outdtype", "bias", "layout", "groups", "lda", "ldb", "ldc")},
     **dict.fromkeys(("b", "batch", "batchcount"), "batch"),
     **dict.fromkeys(("count", "callcount"), "count"),
-    **{"dtypes": "dtype", "qdtypew": "q_dtype_w", "scaleab": "scaleAB", "epilogue": "epilogue", "transa": "transA"},
+    **{"dtypes": "dtype", "qdtypew": "q_dtype_w", "scaleab": "scaleAB", "epilogue": "epilogue"},
+    **dict.fromkeys(("transa", "transb", "transposea", "transposeb"), "transA"),
 }
 
 
@@ -77,7 +78,7 @@ class Table:
             self._delimiter, self._columns = found
             if "transA" in self._columns:
                 raise GemmeryError(
-                    "a table with transA is BLAS's, and column-major; give the library's log, or swap M and N and "
+                    "a table with transposes is BLAS's, and column-major; give the library's log, or swap M and N and "
                     "replace the transposes with a column `layout`"
                 )
             return None

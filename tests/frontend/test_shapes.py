@@ -125,7 +125,7 @@ def test_a_wrong_range_of_m(read, m):
         ("M,N,K,bias\n1,2,3,maybe\n", "line 2: bias is 'maybe'"),
         ("M,N,K,dtype\n1,2,3,f17\n", "line 2: unknown dtype 'f17'"),
         ("M,N,K,lda\n4,2,30,8\n", "line 2: lda is 8, less than K"),
-        ("transA,transB,M,N,K\nT,N,1,2,3\n", "line 1: a table with transA is BLAS's"),
+        ("transA,transB,M,N,K\nT,N,1,2,3\n", "line 1: a table with transposes is BLAS's"),
         ("N,K\n2,3\n", "line 2: the table has no column M"),
         ("GemmTunableOp_Half_TN,tn_1_2_3\nGemmTunableOp_Half_TN,tn_96_8_64_ld_64\n", "line 2: the line is cut short"),
         ("GemmTunableOp_Hlaf_TN,tn_1_2_3\n", "line 1: 'Hlaf' is no type"),
@@ -262,3 +262,16 @@ def test_the_command_prints_a_table_or_an_error(cli, tmp_path):
     (tmp_path / "weights.csv").write_text("N,K\n96,64\n")
     assert cli("weights.csv", "--m-range", "1..64")[1].splitlines()[1].split()[:4] == ["1..64", "96", "64", "rcr"]
     assert cli("absent.csv") == (1, "", "error: cannot read absent.csv: No such file or directory\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("shapes.csv", "M,N,K,trans_b\n16,64,128,N\n", "line 1: a table with transposes"),
+        ("config.json", '// mine\n{"model_type": "llama"}', "line 1: this is not valid JSON"),
+    ],
+)
+def test_a_transpose_column_or_a_comment_in_json_is_named(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(GemmeryError, match=message):
+        read_shapes(tmp_path / name)

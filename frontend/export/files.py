@@ -12,7 +12,7 @@ from gemmery.codegen.spec.targets import TARGETS
 from gemmery.export.initializers import initializer
 from gemmery.export.nodes import TENSOR_VARIABLES, VARIABLES
 from gemmery.export.tables import Tables
-from gemmery.runtime import cost, launch, selection, tuned, work
+from gemmery.runtime import cost, launch, problem, selection, tuned, work
 from gemmery.runtime.catalog import Catalog, Files
 
 _HERE = Path(__file__).parent
@@ -69,6 +69,7 @@ def _model() -> dict[str, object]:
         "thresholds": {
             "MOST_SPLITS": work.MOST_SPLITS,
             "CACHE_LINE": work.CACHE_LINE,
+            "MOST_WORK": float(problem._MOST_WORK),
             "NEAR": tuned.NEAR,
             "NEAR_SLACK": selection.NEAR_SLACK,
         },

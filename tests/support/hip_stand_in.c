@@ -1,18 +1,35 @@
 // A libamdhip64.so with no GPU behind it, so that tests can drive the real hip-python.
-// Device memory is host memory, kernels do not run, and each call of interest adds a line of JSON to $STAND_IN_LOG.
+// Device memory is host memory, and each call of interest adds a line of JSON to $STAND_IN_LOG. Kernels run only if
+// $STAND_IN_KERNELS names a folder with the simulator's build of each code object, under the object's CRC-32.
 // $STAND_IN_DEVICES is the number of GPUs. Built with -DMINIMAL, it has only the calls that every program needs.
 
+#include <dlfcn.h>
 #include <elf.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_IMAGE = 200, NOT_FOUND = 500 };
-enum { CAPTURE_UNSUPPORTED = 900 };
+enum { LAUNCH_FAILURE = 719, CAPTURE_UNSUPPORTED = 900 };
 enum { PROPERTIES_BYTES = 1472, COMPUTE_UNITS_AT = 388, POOLS_AT = 744, ARCHITECTURE_AT = 1160 };  // hipDeviceProp_t
 
 typedef struct { const char* image; size_t size; } Module;
+
+// sim::Launch, in templates/sim/interface.h
+typedef struct {
+  const char* arguments;
+  const unsigned* offsets;
+  unsigned argument_bytes, argument_count, blocks, threads;
+  unsigned long long seed;
+} SimulatedLaunch;
+
+typedef struct {
+  char name[32];
+  const char* (*simulate)(const SimulatedLaunch*);
+  unsigned offsets[256], argument_count;
+} Function;
 
 static FILE* log_file;
 static _Thread_local int device;
@@ -39,8 +56,47 @@ static void end_record(const void* bytes, size_t size) {
 
 static int take_memory(void** address, size_t size) {
   *address = NULL;
-  return size > 192ull << 30 || posix_memalign(address, 256, size) ? OUT_OF_MEMORY : SUCCESS;
+  if (size > 192ull << 30 || posix_memalign(address, 256, size)) return OUT_OF_MEMORY;
+  if (getenv("STAND_IN_KERNELS")) memset(*address, 0xFF, size);  // NaNs, so that what is never written shows
+  return SUCCESS;
 }
+
+static uint32_t crc32_of(const Module* module) {
+  uint32_t crc = ~0u;
+  for (size_t at = 0; at < module->size; ++at) {
+    crc ^= (unsigned char)module->image[at];
+    for (int bit = 0; bit < 8; ++bit) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+  }
+  return ~crc;
+}
+
+static int find_simulated(Function* function, const Module* module, const char* folder) {
+  const uint32_t crc = crc32_of(module);
+  char text[4096];
+  snprintf(text, sizeof text, "%s/%u.so", folder, crc);
+  void* library = dlopen(text, RTLD_NOW);
+  snprintf(text, sizeof text, "%s/%u.%s", folder, crc, function->name);
+  FILE* offsets = fopen(text, "rb");
+  if (!library || !offsets) return NOT_FOUND;
+  function->argument_count = fread(function->offsets, sizeof(unsigned), 256, offsets);
+  fclose(offsets);
+  snprintf(text, sizeof text, "sim_launch_%s", function->name);
+  function->simulate = dlsym(library, text);
+  return function->simulate ? SUCCESS : NOT_FOUND;
+}
+
+static int simulate(const Function* function, const char* arguments, size_t size, unsigned blocks, unsigned threads) {
+  static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;  // the simulator's state belongs to the process
+  const SimulatedLaunch launch = {arguments, function->offsets, size, function->argument_count, blocks, threads, 0};
+  pthread_mutex_lock(&turn);
+  const char* failure = function->simulate(&launch);
+  if (failure) fprintf(stderr, "%s failed in %s\n", function->name, failure);
+  pthread_mutex_unlock(&turn);
+  return failure ? LAUNCH_FAILURE : SUCCESS;
+}
+
+int hipGetLastError(void) { return SUCCESS; }
+const char* hipGetErrorName(int status) { return status == NO_DEVICE ? "hipErrorNoDevice" : "hipErrorUnknown"; }
 
 int hipGetDeviceCount(int* count) {
   *count = atoi(getenv("STAND_IN_DEVICES"));
@@ -67,17 +123,20 @@ int hipModuleLoadData(Module** module, const Elf64_Ehdr* image) {
   return SUCCESS;
 }
 
-// A function's handle is its name, where the image's string table has it.
-int hipModuleGetFunction(const char** function, const Module* module, const char* name) {
+// A function exists if the image's string table has its name.
+int hipModuleGetFunction(Function** function, const Module* module, const char* name) {
   const size_t length = strlen(name) + 1;
   for (size_t at = 0; at + length <= module->size; ++at) {
-    *function = module->image + at;
-    if (!memcmp(*function, name, length)) return SUCCESS;
+    if (memcmp(module->image + at, name, length)) continue;
+    *function = calloc(1, sizeof(Function));
+    snprintf((*function)->name, sizeof (*function)->name, "%s", name);
+    const char* folder = getenv("STAND_IN_KERNELS");
+    return folder ? find_simulated(*function, module, folder) : SUCCESS;
   }
   return NOT_FOUND;
 }
 
-int hipModuleLaunchKernel(const char* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+int hipModuleLaunchKernel(const Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                           unsigned block_y, unsigned block_z, unsigned lds, uintptr_t stream, void** parameters,
                           void** extra) {
   if (parameters || !extra) return INVALID_VALUE;
@@ -86,8 +145,8 @@ int hipModuleLaunchKernel(const char* function, unsigned grid_x, unsigned grid_y
   if (stream && stream == capturing) ++captured_launches;
   RECORD(extra[1], *(size_t*)extra[3],
          ", \"kernel\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"lds\": %u, \"stream\": %zu",
-         function, grid_x, grid_y, grid_z, block_x, block_y, block_z, lds, stream);
-  return SUCCESS;
+         function->name, grid_x, grid_y, grid_z, block_x, block_y, block_z, lds, stream);
+  return function->simulate ? simulate(function, extra[1], *(size_t*)extra[3], grid_x, block_x) : SUCCESS;
 }
 
 int hipMalloc(void** address, size_t size) {
@@ -108,6 +167,9 @@ int hipMemcpy(void* to, const void* from, size_t size, int direction) {
   memcpy(to, from, size);
   return SUCCESS;
 }
+
+int hipMemcpyHtoD(void* to, const void* from, size_t size) { return hipMemcpy(to, from, size, 1); }
+int hipMemcpyDtoH(void* to, const void* from, size_t size) { return hipMemcpy(to, from, size, 2); }
 
 int hipStreamSynchronize(uintptr_t stream) {
   RECORD(NULL, 0, ", \"stream\": %zu", stream);

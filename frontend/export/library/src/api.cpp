@@ -30,7 +30,8 @@ gemmery_status guarded(Action action) noexcept {
     last_message.swap(failure.message);
     return report(failure.status, last_message.c_str());
   } catch (const in::Overflow&) {
-    return report(GEMMERY_INVALID_ARGUMENT, "the problem is too large to address or to launch; check its sizes and strides");
+    return report(GEMMERY_INVALID_ARGUMENT,
+                  "the problem is too large to address or to launch; check its sizes and strides");
   } catch (const std::bad_alloc&) {
     return report(GEMMERY_OUT_OF_MEMORY, "the host is out of memory");
   } catch (...) {

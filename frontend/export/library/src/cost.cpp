@@ -63,7 +63,7 @@ double other_kernel_clocks(const Traits& kernel, const Demands& demands, const W
   double starts = c.second_kernel * (kernel.finishes_lines + (work.partials > 0));
   starts = starts + c.copy_check * kernel.copies + c.copy_kernel * (work.copied_bytes > 0);
   const double partials = work.partials * work.area * (4 * demands.products / c.partial_rate) / work.units;
-  const double adding = kernel.split_k * work.splits * (c.split + c.transposed_split * kernel.transposed);
+  const double adding = work.addends * (c.split + c.transposed_split * kernel.transposed);
   return starts + partials + adding +
          (c.copy * work.copied_bytes + c.norm * work.elements * kernel.normalises) / bandwidth;
 }
@@ -78,14 +78,16 @@ double price(const Traits& kernel, const Demands& demands, const Work& work, con
 
   const double step = step_clocks(kernel, work, c);
   const double staggered = work.units * (work.a_inside / kernel.cluster_n + work.b_inside / kernel.cluster_m);
-  double main_loop = work.steps * step + work.tiles * work.depth / work.units * traffic_clocks(kernel, work, c);
+  const double average_steps = work.tiles * work.depth / work.units;
+  double main_loop = work.steps * step + average_steps * traffic_clocks(kernel, work, c);
   main_loop = main_loop + work.staggered * maximum(staggered * (spilled * c.staggered / bandwidth) - step, 0);
   const auto [last_store, stores] = store_clocks(kernel, demands, work, c, step);
 
   const double again = c.reread_a * spilled * minimum(work.pieces - 1, work.across - 1);
   const double weights = where(work.down > kernel.cluster_m, 1 + c.reread_b, 1 - c.streamed * kernel.streams_b);
   const double results = work.elements * (demands.written * c.write + demands.read);
-  const double memory = (work.a_bytes * (1 + again) + work.b_bytes * weights + results) / bandwidth;
+  double memory = (work.a_bytes * (1 + again) + work.b_bytes * weights + results) / bandwidth;
+  memory = memory * (1 + c.idle * (1 - average_steps / work.steps));
 
   double start = c.launch + c.cluster_launch * kernel.clustered;
   start = start + c.ramp * minimum(kernel.ahead, work.steps) * (work.a_inside + work.b_inside);

@@ -61,7 +61,7 @@ struct Api {
   }
 
   void check(int status, const char* call) const {
-    if (status) fail(GEMMERY_DRIVER_ERROR, {call, " failed with ", name_of(status), " (", status, ")"});
+    if (status) driver_failed(call, name_of(status), status);
   }
 
   // Unlike a context's address, this is never used again after a reset.
@@ -118,6 +118,7 @@ class CudaGpu final : public Gpu {
   }
 
   bool is_current() const override { return api_.context_id() == id_; }
+  Int most_blocks(const Step&) const override { return INT32_MAX; }
 
   void launch(const Dispatch& dispatch, const Arguments& form, char* packed, void* stream) const override {
     void* parameters[MOST_ARGUMENTS];
@@ -136,17 +137,18 @@ class CudaGpu final : public Gpu {
     const Relaxed relaxed(api_);
     const LaunchConfig config = config_of(dispatch, nullptr);
     int clusters = 0;
-    api_.check(api_.cuOccupancyMaxActiveClusters(&clusters, dispatch.function, &config), "cuOccupancyMaxActiveClusters");
+    api_.check(api_.cuOccupancyMaxActiveClusters(&clusters, dispatch.function, &config),
+               "cuOccupancyMaxActiveClusters");
     return clusters;
   }
 
   void encode(const TensorMap& map, Int address, char* encoded) const override {
     const Map& form = *map.form;
     const unsigned every_element[MOST_MAP_AXES] = {1, 1, 1, 1, 1};
-    api_.check(api_.cuTensorMapEncodeTiled(encoded, data_type(form.element_bytes), static_cast<unsigned>(form.sizes.size),
-                                           reinterpret_cast<void*>(address), map.sizes, map.strides, form.box.first,
-                                           every_element, INTERLEAVE_NONE, swizzle(form.swizzle_bytes),
-                                           L2_PROMOTION_256B, OOB_FILL_NONE),
+    api_.check(api_.cuTensorMapEncodeTiled(encoded, data_type(form.element_bytes),
+                                           static_cast<unsigned>(form.sizes.size), reinterpret_cast<void*>(address),
+                                           map.sizes, map.strides, form.box.first, every_element, INTERLEAVE_NONE,
+                                           swizzle(form.swizzle_bytes), L2_PROMOTION_256B, OOB_FILL_NONE),
                "cuTensorMapEncodeTiled");
   }
 

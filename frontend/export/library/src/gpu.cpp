@@ -23,7 +23,23 @@ std::unique_ptr<Driver> open_driver() {
   fail(GEMMERY_NO_DEVICE, {"no GPU can be used:", reasons});
 }
 
+// The two drivers number these alike.
+const char* remedy_for(int status) {
+  switch (status) {
+    case 2: return "; free some of the GPU's memory";
+    case 200: case 209: return "; update the driver, or build with a compiler that is no newer than it";
+    case 400: case 709: return "; give a stream of this GPU that has not been destroyed";
+    case 700: case 719: return "; a kernel has faulted, perhaps an earlier one, and the process must start again";
+    case 900: case 901: case 906: return "; a graph is being captured, so plan before it, and run on its stream";
+    default: return "";
+  }
+}
+
 }  // namespace
+
+void driver_failed(const char* call, const char* error, int status) {
+  fail(GEMMERY_DRIVER_ERROR, {call, " failed with ", error, " (", status, ")", remedy_for(status)});
+}
 
 void* Gpu::function(const char* object, const Step& step) {
   const std::lock_guard lock(mutex_);

@@ -39,6 +39,7 @@ class Gpu {
   void upload(Int address, const std::string& bytes, void* stream);
 
   virtual bool is_current() const = 0;
+  virtual Int most_blocks(const Step& step) const = 0;
   virtual void launch(const Dispatch& dispatch, const Arguments& form, char* packed, void* stream) const = 0;
   virtual void zero(Int address, size_t size, void* stream) const = 0;
   virtual Int resident_clusters(const Dispatch& dispatch) const = 0;
@@ -67,6 +68,8 @@ class Driver {
   std::mutex mutex_;
   std::map<std::uint64_t, std::unique_ptr<Gpu>> gpus_;
 };
+
+[[noreturn]] void driver_failed(const char* call, const char* error, int status);
 
 // Each fails unless its library loads and finds a GPU.
 std::unique_ptr<Driver> open_hip();

@@ -19,6 +19,7 @@ static_assert(offsetof(Properties, gcnArchName) == 1160 && sizeof(Properties) ==
 
 struct Api {
   const char* (*hipGetErrorName)(int status);
+  int (*hipGetLastError)();
   int (*hipGetDeviceCount)(int* count);
   int (*hipGetDevice)(int* index);
   int (*hipGetDevicePropertiesR0600)(Properties* properties, int index);
@@ -37,6 +38,7 @@ struct Api {
         "install ROCm 6 or later, and put its lib folder on LD_LIBRARY_PATH");
     library.find("hipGetDevicePropertiesR0600", hipGetDevicePropertiesR0600);
     library.find("hipGetErrorName", hipGetErrorName);
+    library.find("hipGetLastError", hipGetLastError);
     library.find("hipGetDeviceCount", hipGetDeviceCount);
     library.find("hipGetDevice", hipGetDevice);
     library.find("hipModuleLoadData", hipModuleLoadData);
@@ -49,7 +51,9 @@ struct Api {
   }
 
   void check(int status, const char* call) const {
-    if (status) fail(GEMMERY_DRIVER_ERROR, {call, " failed with ", hipGetErrorName(status), " (", status, ")"});
+    if (!status) return;
+    hipGetLastError();  // An error stays until it is read, and the program would take it for that of its next call.
+    driver_failed(call, hipGetErrorName(status), status);
   }
 
   int device() const {
@@ -70,6 +74,9 @@ class HipGpu final : public Gpu {
   }
 
   bool is_current() const override { return api_.device() == index_; }
+
+  // A dispatch packet counts threads, not blocks, in 32 bits.
+  Int most_blocks(const Step& step) const override { return UINT32_MAX / step.threads; }
 
   void launch(const Dispatch& dispatch, const Arguments& form, char* packed, void* stream) const override {
     size_t size = form.bytes;

@@ -8,17 +8,13 @@
 namespace gemmery::internal {
 namespace {
 
-template <class Narrow>
-Narrow narrowed(Int value) {
-  return Int(static_cast<Narrow>(value)) == value ? static_cast<Narrow>(value) : throw Overflow{};
-}
-
 // A scalar's variable holds its 32 bits, whether they are a float's or an integer's.
 void put(const Argument& argument, Int value, char* packed) {
   if (argument.type == Type::pointer || argument.type == Type::i64) {
     std::memcpy(packed + argument.offset, &value, sizeof value);
   } else {
-    const auto word = narrowed<std::int32_t>(value);
+    const auto word = static_cast<std::int32_t>(value);
+    if (word != value) throw Overflow{};
     std::memcpy(packed + argument.offset, &word, sizeof word);
   }
 }
@@ -96,8 +92,11 @@ Runner::Runner(Gpu& gpu, const Instance& instance, const Request& request, Int s
   const Int needed = add(scratch_bytes_, static_cast<Int>(rows_.size() * launch_.row.padded_bytes));
   workspace_bytes_ = needed ? add(needed, WORKSPACE_ALIGNMENT) : 0;  // so that any address will do
   for (const Step& step : launch_.steps) {
-    if (const auto blocks = narrowed<unsigned>(evaluate(step.blocks, values)))
-      dispatches_.push_back({gpu.function(instance.object, step), &step, blocks});
+    const Int blocks = evaluate(step.blocks, values);
+    if (blocks > gpu.most_blocks(step))
+      fail(GEMMERY_UNSUPPORTED, {step.kernel, " needs ", blocks, " blocks, and one launch takes ",
+                                 gpu.most_blocks(step), "; leave schedule and splits out, or divide the problem"});
+    if (blocks) dispatches_.push_back({gpu.function(instance.object, step), &step, static_cast<unsigned>(blocks)});
   }
   arguments_ = std::make_unique<const Packer>(launch_.arguments, std::move(values));
 }

@@ -18,7 +18,8 @@ Plan::Plan(const gemmery_problem* problems, size_t count, const gemmery_options&
   gpu_ = &current_gpu();
   const Request request = make_request(*operation_, values_of(*operation_, groups_), options, describe(*gpu_));
   choice_ = choose(request);
-  if (choice_.instance) runner_.emplace(*gpu_, static_cast<const Instance&>(*choice_.instance), request, choice_.splits);
+  if (choice_.instance)
+    runner_.emplace(*gpu_, static_cast<const Instance&>(*choice_.instance), request, choice_.splits);
 }
 
 void Plan::run(const gemmery_problem* problems, size_t count, void* workspace, size_t bytes, void* stream) const {
@@ -32,8 +33,8 @@ void Plan::run(const gemmery_problem* problems, size_t count, void* workspace, s
 
   const size_t needed = workspace_bytes();
   if (needed && (!workspace || bytes < needed))
-    invalid({"the workspace ", workspace ? joined({"has ", bytes, " bytes"}) : "is NULL", "; give it the plan's ", needed,
-             " bytes of device memory"});
+    invalid({"the workspace ", workspace ? joined({"has ", bytes, " bytes"}) : "is NULL", "; give it the plan's ",
+             needed, " bytes of device memory"});
   const auto address = static_cast<Int>(reinterpret_cast<std::intptr_t>(workspace));
   check_overlaps(*operation_, groups, address, runner_->workspace_bytes());
   if (!gpu_->is_current())

@@ -73,6 +73,9 @@ Group read_group(const Operation& operation, const gemmery_problem* given) {
   const char* const size_names[] = {"m", "n", "k", "batch"};
   for (int size : {M, N, K, BATCH})
     if (group.sizes[size] < 0) invalid({size_names[size], " is ", group.sizes[size], "; give a number from 0 up"});
+  double work = 1;
+  for (Int size : group.sizes) work *= double(std::max<Int>(size, 1));
+  if (work > MOST_WORK) throw Overflow{};
   if (operation.grouping == Grouping::list && problem.batch != 1)
     invalid({"batch is ", problem.batch, "; in a list, give each matrix a problem of its own"});
 

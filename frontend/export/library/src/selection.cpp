@@ -42,7 +42,8 @@ std::string refusal(const Instance& instance, const std::vector<Values>& groups)
   for (const Instance& instance : instances) {
     reasons += "\n  " + refusal(instance, request.groups);
     if (has_schedule(instance, request)) continue;
-    if (request.schedule) reasons += joined({"; it has the ", instance.schedule, " schedule, not ", request.schedule->name});
+    if (request.schedule)
+      reasons += joined({"; it has the ", instance.schedule, " schedule, not ", request.schedule->name});
     else reasons += joined({"; it is not repeatable, so it runs only with schedule='", instance.schedule, "'"});
   }
   fail(GEMMERY_UNSUPPORTED, {"no instance supports this problem (", request.operation.description, ") on ",

@@ -24,7 +24,8 @@ std::string loaded_path(const char* stem) {
 
 SharedLibrary::SharedLibrary(const char* stem, std::initializer_list<const char*> names, const char* remedy)
     : stem_(stem), remedy_(remedy) {
-  if (const std::string path = loaded_path(stem); !path.empty()) handle_ = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (const std::string path = loaded_path(stem); !path.empty())
+    handle_ = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   std::string reason;
   for (const char* name : names) {
     if (!handle_) handle_ = dlopen(name, RTLD_LAZY);

@@ -15,7 +15,9 @@ Alignment alignment_of(const Request& request) {
   return least;
 }
 
-bool has_sizes(const Sizes& sizes, const Values& group) { return std::equal(sizes.begin(), sizes.end(), group.begin()); }
+bool has_sizes(const Sizes& sizes, const Values& group) {
+  return std::equal(sizes.begin(), sizes.end(), group.begin());
+}
 
 double apart(Int one, Int other) {
   return double(std::max<Int>({one, other, 1})) / double(std::max<Int>(std::min(one, other), 1));

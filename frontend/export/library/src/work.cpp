@@ -48,6 +48,8 @@ Work lay_out(const Traits& kernel, const Request& request, double fill) {
   const double staggered = kernel.stream_k * ceil(shared * depth / units);
   const double blocks = where(kernel.stream_k, minimum(slots, tiles * depth), tiles * splits);
   const double pieces = where(kernel.stream_k, (rounds + 2 * (shared > 0)) * kernel.resident, ceil(blocks / units));
+  const double partials =
+      kernel.split_k * blocks + kernel.stream_k * (shared > 0) * (minimum(blocks, shared * depth) + shared);
 
   rows = rows / row_tiles, cols = cols / col_tiles;
   const double a_row = kernel.tile_k * demands.a_size, b_row = kernel.tile_k * demands.b_size;
@@ -65,7 +67,8 @@ Work lay_out(const Traits& kernel, const Request& request, double fill) {
   work.together = minimum(kernel.resident, pieces);
   work.steps = where(kernel.stream_k, rounds * kernel.resident * depth + staggered, pieces * ceil(depth / splits));
   work.staggered = staggered;
-  work.partials = kernel.split_k * blocks + kernel.stream_k * (shared > 0) * (blocks + shared);
+  work.partials = partials;
+  work.addends = partials / where(kernel.stream_k, maximum(shared, 1), tiles);
   work.down = maximum(row_tiles / maximum(matrices, 1), 1);
   work.across = maximum(col_tiles / maximum(matrices, 1), 1);
   work.area = rows * cols;

@@ -1,0 +1,174 @@
+"""`gemmery export` and the C++ examples, whose results are checked: in the simulator behind HIP's calls, and on a GPU."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import gemmery
+from gemmery.devices import gpu_names, open_device
+from gemmery.export import files
+from gemmery.export.files import export
+from gemmery.runtime.catalog import Files
+from support.export.building import HERE, STRICT, cmake, needs_cmake, run
+from support.hip_stand_in import StandIn
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "examples" / "cpp"
+RIGHT = "the result is right\n"
+
+
+def specs(**axes):
+    tables = tomllib.loads((EXAMPLES / "operations.toml").read_text())["spec"]
+    return [gemmery.Spec(**table | {"compact": False} | axes) for table in tables]
+
+
+@pytest.fixture(scope="module")
+def catalog(tmp_path_factory):
+    plain, grouped = specs(tiles=(64, 64, 32), schedule="tiles")
+    split, _ = specs(tiles=(64, 64, 32), schedule="split_k")
+    return gemmery.build([plain, grouped, split], "gfx942", out=tmp_path_factory.mktemp("catalog"))
+
+
+@pytest.fixture(scope="module")
+def stand_in(catalog, tmp_path_factory):
+    made = StandIn(tmp_path_factory.mktemp("driver"))
+    made.simulate(catalog)
+    return made
+
+
+@pytest.fixture(scope="module")
+def examples(catalog, tmp_path_factory):
+    """Built from an export that was moved to an awkward path, and is gone by the time that they run."""
+    folder = tmp_path_factory.mktemp("examples")
+    printed = run(sys.executable, "-m", "gemmery", "export", catalog.path, "-o", folder / "first")
+    assert re.search(r"f16_rcr_plain +gfx942 +a: f16\[m,k\], b: f16\[n,k\], out: f16\[m,n\]", printed)
+    moved = (folder / "first").rename(folder / "Zoë's export [1]")
+    build = cmake(EXAMPLES, folder / "build", CMAKE_PREFIX_PATH=moved)
+    shutil.rmtree(moved)
+    return build
+
+
+@needs_cmake
+@pytest.mark.parametrize(
+    ("sizes", "kernels"),
+    [
+        ((), ["gemm"]),
+        ((33, 65, 129), ["gemm"]),
+        ((40, 72, 512, 3), ["gemm", "reduce"]),
+        ((5, 7, 0), ["gemm"]),
+        ((0, 8, 8), []),
+    ],
+)
+def test_the_gemm_example_is_right(examples, stand_in, catalog, sizes, kernels):
+    recording = stand_in.run([examples / "gemm", *(sizes or (200, 256, 320, 0))])
+    assert recording.stdout.endswith(RIGHT)
+    if kernels:
+        m, n, k, splits = (*(sizes or (200, 256, 320)), None)[:4]
+        chosen = catalog.select(gemmery.Problem(m, n, k, target="gfx942", splits=splits))
+        assert recording.modules == [Files.of(catalog, chosen).binary()]
+        kernels = [step.kernel for step in chosen.launch.steps] if not splits else kernels
+    assert [launch.kernel for launch in recording.launches] == kernels
+
+
+@needs_cmake
+def test_the_grouped_example_is_right(examples, stand_in):
+    recording = stand_in.run([examples / "grouped_gemm_fastgelu"])
+    assert recording.stdout.endswith(RIGHT)
+    assert len(recording.launches) == 1
+
+
+@needs_cmake
+@pytest.mark.parametrize("example", ["gemm", "grouped_gemm_fastgelu"])
+def test_an_example_fails_if_no_kernel_runs_or_there_is_no_gpu(examples, stand_in, example):
+    idle = os.environ | {name: value for name, value in stand_in.environment.items() if name != "STAND_IN_KERNELS"}
+    for devices, words in ("1", "wrong at"), ("0", "HIP finds no GPU (hipErrorNoDevice)"):
+        done = subprocess.run([examples / example], env=idle | {"STAND_IN_DEVICES": devices}, capture_output=True)
+        assert done.returncode == 1
+        assert words.encode() in done.stdout + done.stderr
+
+
+@needs_cmake
+def test_the_manual_s_examples_compile(tmp_path):
+    page = (ROOT / "docs" / "cpp.md").read_text(encoding="utf-8")
+    blocks = [block.replace("#include <gemmery.hpp>", "") for block in re.findall(r"```cpp\n(.*?)```", page, re.DOTALL)]
+    (tmp_path / "manual.cpp").write_text(
+        "#include <cstdio>\n#include <gemmery.hpp>\nint hipMalloc(void**, size_t);\n"
+        "void manual(int64_t m, int64_t n, int64_t k, int64_t lda, void* a, void* w, void* d, void* out, void* stream) {\n"
+        f"{''.join(blocks)}}}\n"
+    )
+    include = Path(files.__file__).with_name("library") / "include"
+    run("c++", "-std=c++17", "-fsyntax-only", *STRICT.split(), "-I", include, tmp_path / "manual.cpp")
+
+
+def test_a_folder_with_other_files_is_refused_and_kept(catalog, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text("mine")
+    for out in (tmp_path, tmp_path / "CMakeLists.txt", catalog.path):
+        with pytest.raises(gemmery.GemmeryError, match="give a new folder"):
+            export(catalog, out)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_damaged_object_stops_the_export_before_it_writes(catalog, tmp_path):
+    copy = gemmery.Catalog(shutil.copytree(catalog.path, tmp_path / "copy"))
+    (copy.path / copy.instances[-1].build.object).write_bytes(b"")
+    with pytest.raises(gemmery.GemmeryError, match="truncated or altered"):
+        export(copy, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_exporting_again_changes_only_what_it_must(catalog, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "_OBJECT_FILE_BYTES", 1)
+        export(catalog, tmp_path)
+    assert len(list(tmp_path.glob("generated/objects_*"))) == len(catalog)
+    (tmp_path / "notes.txt").write_text("mine")
+    before = (tmp_path / "src" / "api.cpp").stat()
+    export(catalog, tmp_path)
+    assert [path.name for path in tmp_path.glob("generated/objects_*")] == ["objects_0.cpp"]
+    assert (tmp_path / "src" / "api.cpp").stat().st_ino == before.st_ino
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@needs_cmake
+@pytest.mark.gpu
+def test_on_a_gpu(tmp_path):
+    """The examples, and then every instance by name: on a stream, and from a graph that outlives its plan."""
+    device = open_device(gpu_names()[0])
+    atomic = gemmery.Spec(dtypes="f16", schedule=["split_k_atomic", "stream_k"], compact=True)
+    catalog = gemmery.build([EXAMPLES / "operations.toml", atomic], device.target.name, out=tmp_path / "catalog")
+    export(catalog, tmp_path / "export")
+    build = cmake(EXAMPLES, tmp_path / "build", "-O2", CMAKE_PREFIX_PATH=tmp_path / "export")
+
+    for m, n, k, *splits in (200, 256, 320), (1024, 1024, 256), (16, 256, 4096, 4), (333, 257, 1001), (5, 7, 0):
+        printed = run(build / "gemm", m, n, k, *splits)
+        print(printed)
+        chosen = catalog.select(
+            gemmery.Problem(m, n, k, target=device.target.name, compute_units=device.compute_units, splits=(*splits, None)[0])
+        )
+        assert f"{device.model}: {chosen.name}, " in printed
+        assert printed.endswith(RIGHT)
+        assert chosen.aligned == "copied" or (device.target.name, k) != ("sm_90a", 1001)
+    assert run(build / "grouped_gemm_fastgelu").endswith(RIGHT)
+
+    includes = "-I", tmp_path / "export" / "include", "-I", EXAMPLES
+    libraries = build / "libgemmery.a", "-ldl", "-pthread"
+    run("c++", "-std=c++17", "-O2", *includes, HERE / "every_instance.cpp", *libraries, "-o", tmp_path / "every")
+    printed = run(tmp_path / "every")
+    print(printed)
+    assert set(re.findall(r"^right: (\S+)", printed, re.MULTILINE)) == {record.name for record in catalog}
+
+
+@needs_cmake
+@pytest.mark.sweep
+def test_every_instance_in_the_simulator(examples, stand_in, catalog, tmp_path):
+    includes = "-I", Path(files.__file__).with_name("library") / "include", "-I", EXAMPLES
+    libraries = examples / "libgemmery.a", "-ldl", "-pthread"
+    run("c++", "-std=c++17", "-O1", *includes, HERE / "every_instance.cpp", *libraries, "-o", tmp_path / "every")
+    printed = stand_in.run([tmp_path / "every"]).stdout
+    assert set(re.findall(r"^right: (\S+)", printed, re.MULTILINE)) == {record.name for record in catalog}

@@ -121,7 +121,9 @@ class Tables:
         steps = ((step.kernel, expression(step.blocks), *step[2:]) for step in launch.steps)
         return (
             expression(launch.tiles),
-            self._span("Definition", ((self.nodes.variable(name), expression(text)) for name, text in launch.definitions)),
+            self._span(
+                "Definition", ((self.nodes.variable(name), expression(text)) for name, text in launch.definitions)
+            ),
             expression(launch.workspace),
             launch.zeroed,
             any("clusters" in text for _, text in launch.definitions),

@@ -25,7 +25,8 @@ EVERYWHERE |= {"normalise", "tiles", "split_k", "split_k_atomic", "stream_k", "s
 FEATURES = {"amd": EVERYWHERE | {"gfx942", "gfx1100"}, "nvidia": EVERYWHERE | {"copy", "clusters"}}
 PLANTS = {
     "the last bit of a constant": "from gemmery.runtime import cost, selection; import math; "
-    "c = cost.constants_for('nvidia'); selection.constants_for = lambda _: c._replace(launch=math.nextafter(c.launch, 0))",
+    "c = cost.constants_for('nvidia'); "
+    "selection.constants_for = lambda _: c._replace(launch=math.nextafter(c.launch, 0))",
     "the reach of tuning": "from gemmery.runtime import tuned; tuned.NEAR = 1.2",
     "where the workspace starts": "from gemmery.runtime import launch; launch._WORKSPACE_ALIGNMENT = 256",
 }
@@ -80,7 +81,9 @@ def test_it_chooses_and_launches_as_python_does(installed, catalog, platform, co
 
 
 @needs_cmake
-@pytest.mark.parametrize("plant", [pytest.param(name, marks=[] if "constant" in name else pytest.mark.sweep) for name in PLANTS])
+@pytest.mark.parametrize(
+    "plant", [pytest.param(name, marks=[] if "constant" in name else pytest.mark.sweep) for name in PLANTS]
+)
 def test_a_change_to_python_alone_is_noticed(installed, catalog, plant):
     done = compare(installed.library, catalog, installed.recorders["nvidia"], "nvidia", TUNED_CASES, PLANTS[plant])
     assert "they differ" in done.stderr

@@ -20,7 +20,7 @@ from gemmery.runtime.request import Request, extents, tensor_values
 from gemmery.runtime.tuned import result_for
 
 AWKWARD = 'Zoë\'s "card" \\ ??/ */ \n {{ 7 }} ${HOME}1'
-AWKWARD_FORMULA = "acc * größe + a  # */ \"??/ \\ {{ 7 }}\n"
+AWKWARD_FORMULA = 'acc * größe + a  # */ "??/ \\ {{ 7 }}\n'
 OPERATIONS: list[dict[str, Any]] = [
     {},
     {"layout": "crc", "dtype": "bf16", "epilogue": "bilinear"},
@@ -97,7 +97,9 @@ def _case(platform: str, random: Random) -> Case:
         tensors.append(given)
     schedule = random.choice([None] * 15 + list(SCHEDULES))
     splits = random.choice([None] * 12 + [1, 2, 5, 300])
-    request = request._replace(units=card.units, groups=tuple(groups), schedule=schedule, splits=splits, model=card.model)
+    request = request._replace(
+        units=card.units, groups=tuple(groups), schedule=schedule, splits=splits, model=card.model
+    )
     pinned = random.random() if random.random() < 0.25 else None
     return Case(position, request, tensors, pinned, 2**40 + random.choice([0, 1, 72]), random.choice([0, 77, 0xCA]))
 

@@ -44,7 +44,9 @@ class RecordingDevice:
         start = f"launch {name} {dispatch.kernel} {dispatch.blocks} {dispatch.threads} {dispatch.dynamic_lds}"
 
         def launch(arguments: bytes, stream: int) -> None:
-            each = (arguments[at : at + int(size)].hex() + "," for at, size in zip(dispatch.offsets, sizes, strict=True))
+            each = (
+                arguments[at : at + int(size)].hex() + "," for at, size in zip(dispatch.offsets, sizes, strict=True)
+            )
             packed = arguments.hex() if amd else "".join(each)
             self.lines.append(f"{start} {int(dispatch.overlap)} {stream} {packed}")
 
@@ -116,7 +118,9 @@ def _reasons(message: str) -> list[str]:
 
 def in_c(library: ctypes.CDLL, recorder: ctypes.CDLL, catalog: Catalog, case: Case, platform: str) -> dict[str, Any]:
     request, card, name = case.request, CARDS[platform][case.card], pinned_name(catalog, case)
-    options = interface.Options(name and name.encode(), request.schedule and request.schedule.encode(), request.splits or 0)
+    options = interface.Options(
+        name and name.encode(), request.schedule and request.schedule.encode(), request.splits or 0
+    )
     device = interface.Device(card.architecture.encode(), card.model.encode(), card.units)
     problems, count, selected = _problems(case, 0), len(request.groups), interface.Choice()
     if status := library.gemmery_select(problems, count, options, device, selected):
@@ -166,7 +170,9 @@ def _features(catalog: Catalog, case: Case, answer: dict[str, Any]) -> list[str]
     return [answer["choice"][2], record.schedule, record.target, record.operation.slug, *kernels, *counted]
 
 
-def main(library_path: str, catalog_path: str, recorder_path: str, platform: str, count: str, planted: str = "") -> None:
+def main(
+    library_path: str, catalog_path: str, recorder_path: str, platform: str, count: str, planted: str = ""
+) -> None:
     exec(planted, {})
     warnings.filterwarnings("ignore", ".*tune again")
     recorder, library = ctypes.CDLL(recorder_path), interface.load(Path(library_path))

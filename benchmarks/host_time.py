@@ -8,6 +8,7 @@ from itertools import cycle
 import torch
 
 import gemmery
+import gemmery.torch
 
 CALLS, ROUNDS = 500, 15
 
@@ -29,6 +30,7 @@ if __name__ == "__main__":
     calls: dict[str, Callable[[], object]] = {
         "torch.mm": lambda: torch.mm(a, b),
         "gemmery.gemm, repeated": lambda: gemmery.gemm(a, b),
+        "gemmery.torch.gemm, repeated": lambda: gemmery.torch.gemm(a, b),
         "plan(a, b, out=out), repeated": lambda: plan(a, b, out=out),
         "plan(a, b, out=out), at a new address": lambda: plan(next(unseen), b, out=out),
         "split-K plan, given a workspace": lambda: split(a, b, out=out, workspace=workspace),

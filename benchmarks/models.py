@@ -5,7 +5,7 @@ Errors are against the same weights in f32. The swapped models serve from a cata
 before and after it is tuned. Above 1, the swapped model is faster.
 
 The Llama's head makes logits for each sequence's last token. Beside four layers it weighs eight times what it does
-beside 32, so each case is timed with the head and without.
+beside 32, so each case is timed with the head and without. The head is not tuned.
 """
 
 import argparse
@@ -170,8 +170,7 @@ def measure(name: str, case: Callable[[Any], Step], models: Models, timed: bool)
 def llama(scale: Scale) -> bool:
     models, wanted = make("llama", scale), partial(gemmery.torch.problems, target=scale.target)
     problems = wanted(models.swapped.model, (*scale.batches, scale.prefill))
-    problems += wanted(models.swapped.lm_head, scale.batches)
-    serve(models.swapped, problems, CANDIDATES if scale is FULL else 1)
+    serve(models.swapped, problems + wanted(models.swapped.lm_head, scale.batches), CANDIDATES if scale is FULL else 1)
     steps = {f"decode, batch {batch}": partial(decode, batch=batch, context=scale.context) for batch in scale.batches}
     steps[f"prefill, {scale.prefill} tokens"] = partial(prefill, length=scale.prefill)
     cases: dict[str, Callable[[Any], Step]] = {

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -37,29 +36,40 @@ def save(ctx: Any, tensors: Sequence[Tensor], numbers: Sequence[float], call: Ca
         _Input(each.shape, each.dtype, each.device, each.dim() > 1 and each.stride(-2) == 1, each.requires_grad)
         for each in tensors
     ]
-    kept: list[Tensor | None] = list(tensors)
-    if len(results) == 1:  # of several, it is not yet known which will get a gradient
-        with suppress(GemmeryError):  # it is an error only if the gradient is asked for
-            gradient = _gradient(inputs, numbers, call, (0,), True)
-            at = operands_of(range(len(tensors)), [-1] * len(numbers), call)
-            read = {at[name] for name in gradient.operands.values()}
-            for position in range(1, 1 + call.products):
-                read |= {0} if gradient.products or inputs[position].wanted else set()
-                read |= {position} if gradient.products or inputs[0].wanted else set()
-            kept = [tensor if position in read else None for position, tensor in enumerate(tensors)]
-            kept += results if gradient.results else ()
-    ctx.save_for_backward(*kept)
     ctx.single = len(results) == 1
+    if not ctx.single:  # it is not yet known which of them will get a gradient
+        ctx.save_for_backward(*tensors)
+        return
+    hashable = call._replace(scale_block=None) if call.scale_block else call
+    read, reads_result = _read(hashable, tuple([each.wanted for each in inputs]))
+    kept = [tensor if needed else None for tensor, needed in zip(tensors, read, strict=True)]
+    ctx.save_for_backward(*kept, *(results if reads_result else ()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(call: Call, wanted: tuple[bool, ...]) -> tuple[tuple[bool, ...], bool]:
+    """Whether the backward pass of a call with one result reads each of its tensors, and that result."""
+    try:
+        gradient = _gradient(call, wanted, (0,), True)
+    except GemmeryError:  # it is an error only if the gradient is asked for
+        return (False,) * len(wanted), False
+    again, operands = bool(gradient.products), call.names.split()[: len(wanted) - 1 - call.products]
+    matrices = again or any(wanted[1 : 1 + call.products]), *(again or wanted[0],) * call.products
+    return (*matrices, *(name in gradient.operands.values() for name in operands)), bool(gradient.results)
 
 
 def gradients(ctx: Any, upstream: Sequence[Tensor | None], run: Run) -> list[Tensor | None]:
     """One for each of the call's tensors. They are differentiable in turn, since `run` is."""
     call, inputs, saved = ctx.call, ctx.inputs, ctx.saved_tensors
+    if all(each is None for each in upstream):
+        return [None] * len(inputs)
     # A sum's gradient has strides of 0, which would make each of the GEMMs another operation, and a slow one.
     flowing = {position: each.contiguous() for position, each in enumerate(upstream) if each is not None}
     if any(each.dtype not in FLOATS for each in flowing.values()):
         raise _no_gradient(call, "its result has 8 bits")
-    gradient = _gradient(inputs, ctx.numbers, call, tuple(flowing), ctx.single)
+    gradient = _gradient(call, [each.wanted for each in inputs], tuple(flowing), ctx.single)
+    if any(each.wanted and each.dtype not in FLOATS for each in inputs):
+        raise _no_gradient(call, "an 8-bit tensor requires one")
     base = Call(catalog=call.catalog, device=call.device)
     products, (a, *bs) = product_names(call.products), inputs[: 1 + call.products]
     operands = {name: each for name, each in operands_of(inputs, ctx.numbers, call).items() if type(each) is _Input}
@@ -86,18 +96,15 @@ def gradients(ctx: Any, upstream: Sequence[Tensor | None], run: Run) -> list[Ten
     return found
 
 
-def _gradient(
-    inputs: Sequence[_Input], numbers: Sequence[float], call: Call, flowing: tuple[int, ...], keep: bool
-) -> Gradient:
+def _gradient(call: Call, wanted: Sequence[bool], flowing: tuple[int, ...], keep: bool) -> Gradient:
+    """`wanted` says of each tensor whether it requires a gradient."""
     if call.a_op or call.b_op or call.scaled:
         raise _no_gradient(call, f"it has {'an a_op' if call.a_op else 'a b_op' if call.b_op else 'block scales'}")
-    if any(each.wanted and each.dtype not in FLOATS for each in inputs):
-        raise _no_gradient(call, "an 8-bit tensor requires one")
-    wanted = [name for name, b in zip(product_names(call.products), inputs[1:], strict=False) if b.wanted]
-    wanted = list(product_names(call.products)) if inputs[0].wanted else wanted
-    wanted += [name for name, each in operands_of(inputs, numbers, call).items() if getattr(each, "wanted", False)]
+    products = product_names(call.products)
+    names = [name for name, own in zip(products, wanted[1:], strict=False) if own or wanted[0]]
+    names += [name for name, own in zip(call.names.split(), wanted[1 + call.products :], strict=False) if own]
     try:
-        return derive(formula_text(call.epilogue), tuple(wanted), flowing, keep)
+        return derive(formula_text(call.epilogue), tuple(names), flowing, keep)
     except GemmeryError as error:
         raise _no_gradient(call, str(error)) from None
 

@@ -56,6 +56,8 @@ def recognise(module: nn.Module) -> Block | None:
             return None
     if path[0] in forward.__code__.co_freevars or (not path[0] and len(path) != 2):
         return None
+    if last and not hasattr(module, last):
+        return None
     found = forward.__globals__.get(path[0]) if path[0] else module
     for name in path[1:]:
         found = getattr(found, name, None)

@@ -8,6 +8,7 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError, plans
+from gemmery.devices import gpu_names
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -23,6 +24,13 @@ quick = pytest.mark.parametrize("on", ["cpu", GPU])
 wide = pytest.mark.parametrize("on", [pytest.param("cpu", marks=pytest.mark.sweep), GPU])
 M, N, K = 32, 64, 64
 BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch):
+    torch.manual_seed(0)
+    if gpu_names():  # host tensors then run on it, and the bundled clang may not know it
+        monkeypatch.delenv("GEMMERY_COMPILER", raising=False)
 
 
 def leaves(on, *shapes, dtype=BF16):

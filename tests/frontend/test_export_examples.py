@@ -153,7 +153,7 @@ def test_on_a_gpu(tmp_path):
     run("c++", "-std=c++17", "-O2", *includes, HERE / "every_instance.cpp", *libraries, "-o", tmp_path / "every")
     printed = run(tmp_path / "every")
     print(printed)
-    assert set(re.findall(r"^right: (\S+)", printed, re.MULTILINE)) == {record.name for record in catalog}
+    assert set(re.findall(r"^right: (\w+)", printed, re.MULTILINE)) == {record.name for record in catalog}
 
 
 @needs_cmake
@@ -163,4 +163,4 @@ def test_every_instance_in_the_simulator(examples, stand_in, catalog, tmp_path):
     libraries = examples / "libgemmery.a", "-ldl", "-pthread"
     run("c++", "-std=c++17", "-O1", *includes, HERE / "every_instance.cpp", *libraries, "-o", tmp_path / "every")
     printed = stand_in.run([tmp_path / "every"]).stdout
-    assert set(re.findall(r"^right: (\S+)", printed, re.MULTILINE)) == {record.name for record in catalog}
+    assert set(re.findall(r"^right: (\w+)", printed, re.MULTILINE)) == {record.name for record in catalog}

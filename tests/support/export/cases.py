@@ -148,8 +148,9 @@ def _with_object(folder: Path, record: Record) -> Record:
     sizes = " ".join(str(ARGUMENT_BYTES[argument.type]) for argument in record.launch.arguments)
     text = f"{record.name} {sizes}".encode()
     digest = hashlib.sha256(text).hexdigest()
-    (folder / "objects" / digest).write_bytes(text)
-    return replace(record, build=Build("", f"objects/{digest}", digest, "none", 0, 0))
+    path = f"objects/{digest}.hsaco"
+    (folder / path).write_bytes(text)
+    return replace(record, build=Build(f"sources/{digest}.hip", path, digest, "none", 0, 0))
 
 
 def _results(catalog: Catalog) -> Iterator[tunings.Tuned]:

@@ -1,7 +1,7 @@
 """Compiles instances into a catalog.
 
-Files are named by the hash of source, flags and compiler, and appear by atomic rename. A receipt is written last, so
-a build that is killed resumes where it was, and one that is repeated compiles nothing.
+Objects are named by the hash of source, flags and compiler, and files appear by atomic rename. A receipt is written
+last, so a build that is killed resumes where it was, and one that is repeated writes nothing.
 """
 
 import hashlib
@@ -18,14 +18,16 @@ from filelock import FileLock
 from gemmery.codegen.cluster import cluster_toolchain, connected
 from gemmery.codegen.machine_code import check_barriers
 from gemmery.codegen.render import render
+from gemmery.codegen.spec import stored
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.record import Build, Record, argument_offsets
 from gemmery.codegen.spec.targets import Target
-from gemmery.codegen.storage import publish, write
+from gemmery.codegen.storage import FOLDERS, cause_and_remedy, check_contained, publish, write
 from gemmery.codegen.toolchains import Compiled, CompileError, Toolchain, find_toolchain
 
 _PUBLISH_SECONDS = 10
+_PUBLISH_SHARE = 0.05  # of a build's time, at most: the index is written whole, and takes longer as it grows
 
 
 @dataclass
@@ -71,11 +73,10 @@ def _build_all(
     jobs: int,
     on_done: Callable[[], object],
 ) -> Outcome:
-    outcome, published = Outcome(), time.monotonic()
+    check_contained(folder)
+    outcome, due = Outcome(), time.monotonic() + _PUBLISH_SECONDS
     pool = ThreadPoolExecutor(jobs)
     try:
-        for name in ("sources", "objects", ".locks"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
         names = {pool.submit(_build, one, toolchains[one.target], folder): one.name for one in instances}
         for future in as_completed(names):
             try:
@@ -85,12 +86,13 @@ def _build_all(
             except GemmeryError as error:
                 outcome.failures[names[future]] = str(error)
             on_done()
-            if time.monotonic() - published > _PUBLISH_SECONDS:
+            if (start := time.monotonic()) > due:
                 publish(folder, outcome.records)
-                published = time.monotonic()
+                due = start + max(_PUBLISH_SECONDS, (time.monotonic() - start) / _PUBLISH_SHARE)
         publish(folder, outcome.records)
     except OSError as error:
-        raise GemmeryError(f"cannot write the catalog {folder}: {error.strerror}; choose a writable folder") from None
+        reason = cause_and_remedy(error, "choose a writable folder")
+        raise GemmeryError(f"cannot write the catalog {folder}: {reason}") from None
     finally:
         pool.shutdown(cancel_futures=True)
     return outcome
@@ -98,19 +100,23 @@ def _build_all(
 
 def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Record, bool]:
     source, target = render(instance), instance.target
-    key = hashlib.sha256(f"{toolchain.identity(target)}\n{source}".encode()).hexdigest()[:24]
-    receipt = folder / "objects" / f"{key}.json"
+    key = stored.name_for(f"{toolchain.identity(target)}\n{source}".encode())
+    suffixes = ("hip", "hsaco") if target.platform == "amd" else ("cu", "cubin")
+    paths = (f"sources/{stored.name_for(source.encode())}.{suffixes[0]}", f"objects/{key}.{suffixes[1]}")
+    receipt = f"objects/{key}.json"
+    if build := _intact(folder, receipt, paths):  # asked without the lock, which a read-only folder cannot give
+        return replace(instance.record, build=build), False
+    for name in FOLDERS:
+        (folder / name).mkdir(parents=True, exist_ok=True)
     # Builders that want the same object meet at this lock, and all but the first find it made.
-    with FileLock(folder / ".locks" / key[:2]):
-        if build := _intact(folder, receipt, source):
+    with FileLock(stored.contained(folder, f".locks/{key[:2]}")):
+        if build := _intact(folder, receipt, paths):
             return replace(instance.record, build=build), False
-        suffixes = ("hip", "hsaco") if target.platform == "amd" else ("cu", "cubin")
-        paths = (f"sources/{key}.{suffixes[0]}", f"objects/{key}.{suffixes[1]}")
         write(folder / paths[0], source.encode())
         try:
             compiled = toolchain.compile(source, target)
         except CompileError as error:
-            log = folder / "sources" / f"{key}.log"
+            log = (folder / paths[0]).with_suffix(".log")
             write(log, error.log.encode())
             raise GemmeryError(f"{error} (the compiler's log is {log})") from None
         _check(instance, compiled)
@@ -123,12 +129,14 @@ def _build(instance: Instance, toolchain: Toolchain, folder: Path) -> tuple[Reco
             spills=sum(kernel.spills or kernel.scratch_bytes // 4 for kernel in kernels),
         )
         write(folder / build.object, compiled.binary)
-        write(receipt, json.dumps(build._asdict()).encode())
+        write(folder / receipt, json.dumps(build._asdict()).encode())
     return replace(instance.record, build=build), True
 
 
 def _check(instance: Instance, compiled: Compiled) -> None:
     """Faults that no source-level simulator can see."""
+    if missing := {step.kernel for step in instance.record.launch.steps} - compiled.kernels.keys():
+        raise GemmeryError(f"the compiler reported no kernel {min(missing)}; use another compiler")
     if instance.target.platform != "amd":
         return
     check_barriers(compiled.assembly)
@@ -140,11 +148,14 @@ def _check(instance: Instance, compiled: Compiled) -> None:
             )
 
 
-def _intact(folder: Path, receipt: Path, source: str) -> Build | None:
+def _intact(folder: Path, receipt: str, paths: tuple[str, str]) -> Build | None:
+    """What the receipt says, if it is about these files and they are as it says."""
     try:
-        build = Build(**json.loads(receipt.read_bytes()))
-        same_object = hashlib.sha256((folder / build.object).read_bytes()).hexdigest() == build.sha256
-        same_source = (folder / build.source).read_bytes() == source.encode()
-    except (FileNotFoundError, ValueError, TypeError):
+        build = Build(**json.loads(stored.read(folder, receipt)))
+        if build[:2] != paths or list(map(type, build)) != list(Build.__annotations__.values()):
+            return None
+        stored.read_source(folder, build)
+        stored.read_object(folder, build)
+    except (GemmeryError, ValueError, TypeError, RecursionError):
         return None
-    return build if same_object and same_source else None
+    return build

@@ -1,21 +1,21 @@
 """Writing to a catalog. Files appear by atomic rename, and the shared ones change only under a lock."""
 
-import hashlib
+import errno
 import json
+import os
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
-from gemmery.codegen.spec import index, tunings
+from gemmery.codegen.spec import index, stored, tunings
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Build, Record
 from gemmery.codegen.spec.tunings import Tuned
 
 FOLDERS = ("sources", "objects", ".locks")
-_BUILT = re.compile(r"sources/[0-9a-f]+\.(hip|cu|log)|objects/[0-9a-f]+\.(hsaco|cubin|json)")
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 
 
@@ -24,8 +24,10 @@ def lock(folder: Path) -> FileLock:
     return FileLock(folder / ".locks" / "index")
 
 
-def publish(folder: Path, records: Iterable[Record]) -> None:
+def publish(folder: Path, records: Sequence[Record]) -> None:
     """Add built instances to the index, in place of any that have their names."""
+    if _lists(folder, records):  # asked without the lock, which a read-only folder cannot give
+        return
     with lock(folder):
         exists = (folder / index.INDEX).exists()
         known = {record.name: record for record in index.load(folder)} if exists else {}
@@ -38,13 +40,25 @@ def publish(folder: Path, records: Iterable[Record]) -> None:
             write(folder / index.INDEX, index.dump((known | changed).values()).encode())
 
 
+def _lists(folder: Path, records: Iterable[Record]) -> bool:
+    if not (folder / index.INDEX).exists():
+        return False
+    wanted, held = set(records), index.Index(folder)
+    keys = {(record.target, record.operation.slug) for record in wanted}
+    return wanted <= {record for key in keys for record in held.family(key)}
+
+
 def store_results(folder: Path, results: Iterable[Tuned]) -> None:
     """Add tuning results, in place of any for the same card and problem."""
-    with lock(folder):
-        merged = {result.key: result for result in (*tunings.load(folder), *results)}
-        write(folder / tunings.FILE, tunings.dump(merged.values()).encode())
-        if (folder / index.INDEX).exists():
-            (folder / index.INDEX).touch()  # a program that has the catalog open looks only at the index's date
+    check_contained(folder)
+    try:
+        with lock(folder):
+            merged = {result.key: result for result in (*tunings.load(folder), *results)}
+            write(folder / tunings.FILE, tunings.dump(merged.values()).encode())
+            if (folder / index.INDEX).exists():
+                (folder / index.INDEX).touch()  # a program that has the catalog open looks only at the index's date
+    except OSError as error:
+        raise GemmeryError(f"cannot write to {folder}: {cause_and_remedy(error, 'tune a writable copy')}") from None
 
 
 def files_of(record: Record) -> tuple[str, str, str]:
@@ -55,27 +69,17 @@ def files_of(record: Record) -> tuple[str, str, str]:
 
 def check_contained(folder: Path, records: Iterable[Record] = ()) -> None:
     """Refuse a catalog whose own files, or whose records' files, lie elsewhere."""
-    paths = [index.INDEX, tunings.FILE, *FOLDERS, ".locks/index"]
+    for path in (index.INDEX, tunings.FILE, *FOLDERS, ".locks/index"):
+        stored.contained(folder, path)
     for build in map(_build_of, records):
-        for path in (build.source, build.object):
-            if not _BUILT.fullmatch(str(path)):
-                raise GemmeryError(f"the index of {folder} names {path}, outside the catalog; build it again")
-            paths.append(path)
-    root = folder.resolve()
-    for path in paths:
-        if not (root / path).resolve().is_relative_to(root):
-            raise GemmeryError(f"{folder / path} is a link that leaves the catalog; use a copy made by `cp -rL`")
+        stored.located(folder, build.source)
+        stored.located(folder, build.object)
 
 
 def read_build(folder: Path, record: Record) -> dict[str, bytes]:
-    """What each of `files_of` must hold. The object is checked against its hash."""
+    """What each of `files_of` must hold. The source and the object are checked against their hashes."""
     build = _build_of(record)
-    try:
-        source, binary = (folder / build.source).read_bytes(), (folder / build.object).read_bytes()
-    except OSError as error:
-        raise GemmeryError(f"cannot read {error.filename}: {error.strerror}; build that catalog again") from None
-    if hashlib.sha256(binary).hexdigest() != build.sha256:
-        raise GemmeryError(f"{folder / build.object} is truncated or altered; build that catalog again")
+    source, binary = stored.read_source(folder, build), stored.read_object(folder, build)
     return dict(zip(files_of(record), (source, binary, json.dumps(build._asdict()).encode()), strict=True))
 
 
@@ -85,7 +89,7 @@ def leftovers(folder: Path, records: Iterable[Record]) -> list[Path]:
     found = []
     for path in (*folder.glob("*"), *folder.glob("sources/*"), *folder.glob("objects/*")):
         relative = path.relative_to(folder).as_posix()
-        if relative not in needed and (_BUILT.fullmatch(relative) or _DRAFT.fullmatch(path.name)):
+        if relative not in needed and (stored.BUILT.fullmatch(relative) or _DRAFT.fullmatch(path.name)):
             found.append(path)
     return found
 
@@ -95,10 +99,18 @@ def _build_of(record: Record) -> Build:
     return record.build
 
 
+def cause_and_remedy(error: OSError, unless_full: str) -> str:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return f"{error.strerror}; {'free some space and try again' if full else unless_full}"
+
+
 def write(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut may keep the rename and lose the contents
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -278,4 +278,5 @@ def _writing(folder: Path) -> Iterator[None]:
         with storage.lock(folder):
             yield
     except OSError as error:
-        raise GemmeryError(f"cannot write the catalog {folder}: {error.strerror}; give -o a writable folder") from None
+        reason = storage.cause_and_remedy(error, "give -o a writable folder")
+        raise GemmeryError(f"cannot write the catalog {folder}: {reason}") from None

@@ -205,7 +205,7 @@ class Tuner:
         for job in (job for job in self._jobs if job.candidates):
             waiting[job.card].append(job)
         if any(waiting.values()):
-            self._store([])  # a read-only catalog should fail before the timing, not after
+            store_results(self.folder, [])  # a read-only catalog should fail before the timing, not after
         files = {name: Files(self.folder, record.build) for name, record in self._built.items() if record.build}
         idle, running = list(workers), dict[Future[list[Measurement]], tuple[Worker, Job]]()
         pool = ThreadPoolExecutor(len(workers))
@@ -245,14 +245,8 @@ class Tuner:
             job.error = "every candidate was rejected; " + ("run `gemmery verify`" if job.exhaustive else "time more")
             return
         job.result = result_for(job.request, winner.instance.name, winner.splits, winner.seconds, job.exhaustive)
-        self._store([job.result])
+        store_results(self.folder, [job.result])
         forget_calls()
-
-    def _store(self, results: list[Tuned]) -> None:
-        try:
-            store_results(self.folder, results)
-        except OSError as error:
-            raise GemmeryError(f"cannot write to {self.folder}: {error.strerror}; tune a writable copy") from None
 
 
 def _with_splits(candidate: Candidate, request: Request, held: list[int]) -> list[Candidate]:

@@ -1,13 +1,13 @@
 """Reading a catalog."""
 
-import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gemmery.codegen.spec import index, tunings
+from gemmery.codegen.spec import index, stored, tunings
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Build, Record
 from gemmery.codegen.spec.tunings import Tuned
@@ -32,23 +32,11 @@ class Files:
         return Files(catalog.path, record.build)
 
     def binary(self) -> bytes:
-        data = self._read(self.build.object)
-        if hashlib.sha256(data).hexdigest() != self.build.sha256:
-            raise GemmeryError(f"{self.folder / self.build.object} is truncated or altered; build the catalog again")
-        return data
+        return stored.read_object(self.folder, self.build)
 
     def source(self) -> str:
-        return self._read(self.build.source).decode()
-
-    def _read(self, relative: str) -> bytes:
-        if Path(relative).is_absolute() or ".." in Path(relative).parts:
-            raise GemmeryError(f"the index of {self.folder} names {relative}, outside the catalog; build it again")
-        try:
-            return (self.folder / relative).read_bytes()
-        except OSError as error:
-            raise GemmeryError(
-                f"cannot read {self.folder / relative}: {error.strerror}; build the catalog again"
-            ) from None
+        self.binary()  # the simulator runs the source in the object's place, and must refuse what a GPU would
+        return stored.read_source(self.folder, self.build).decode(errors="replace")
 
 
 class Catalog:
@@ -56,8 +44,11 @@ class Catalog:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = folder_path(path, "the catalog's path")
-        if not (self.path / index.INDEX).is_file():
-            raise index.not_a_catalog(path)
+        try:
+            if not (self.path / index.INDEX).is_file():
+                raise index.not_a_catalog(path)
+        except OSError as error:
+            raise GemmeryError(f"cannot read the catalog {path}: {error.strerror}") from None
         self._families: dict[index.FamilyKey, Family] = {}
         self._selected: dict[str, Record] = {}
 
@@ -78,6 +69,17 @@ class Catalog:
         """What `gemmery tune` has stored."""
         return tuple(tunings.load(self.path))
 
+    @cached_property
+    def _by_name(self) -> dict[str, Record]:
+        return {record.name: record for record in self}
+
+    @cached_property
+    def _results_by_family(self) -> dict[index.FamilyKey, list[Tuned]]:
+        grouped = defaultdict(list)
+        for result in self.results:
+            grouped[result.target, result.operation].append(result)
+        return grouped
+
     def __len__(self) -> int:
         return len(self.instances)
 
@@ -86,13 +88,15 @@ class Catalog:
 
     def __contains__(self, instance: object) -> bool:
         """Whether it has this instance, or one with exactly this name."""
-        return any(instance in (record, record.name) for record in self)
+        if isinstance(instance, Record):
+            return self._by_name.get(instance.name) == instance
+        return isinstance(instance, str) and instance in self._by_name
 
     def __getitem__(self, name: str) -> Record:
         """The instance of this name, or the only one whose name contains it."""
         if not isinstance(name, str):
             raise GemmeryError(f"{name!r} is not an instance's name; to go by position, use catalog.instances[0]")
-        matches = [record for record in self if record.name == name] or [r for r in self if name in r.name]
+        matches = [self._by_name[name]] if name in self else [record for record in self if name in record.name]
         if len(matches) == 1:
             return matches[0]
         if not matches:
@@ -136,16 +140,16 @@ def _request_of(problem: object) -> Request:
 
 
 def folder_path(path: object, name: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise GemmeryError(f"{name} is {path!r}; give a folder's path")
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
 
 
 def family_for(catalog: Catalog, request: Request) -> Family | None:
     """The instances of the request's operation and target, whether or not they support its sizes."""
     key = request.target.name, request.operation.slug
     if key not in catalog._families and (records := catalog._index.family(key)):
-        catalog._families[key] = Family(records, results_for(catalog.results, request))
+        catalog._families[key] = Family(records, catalog._results_by_family.get(key, ()))
     return catalog._families.get(key)
 
 

@@ -104,11 +104,11 @@ class Hipcc(_AmdClang):
         self.version = f"hipcc {release[1] if release else 'unknown'} (clang {self._clang_version})"
 
     def _translate(self, arguments: list[str], folder: Path) -> None:
-        run([self._hipcc, "--genco", *arguments], folder, _HIPCC_ENVIRONMENT)
+        run([self._hipcc, "--genco", *arguments], folder, _HIPCC_ENVIRONMENT, makes=[ASSEMBLY])
 
     def _assemble(self, flags: list[str], folder: Path) -> None:
         # hipcc itself would add the host's libraries to this link.
-        run([self._clang, *flags, "-nogpulib", ASSEMBLY, "-o", BINARY], folder)
+        run([self._clang, *flags, "-nogpulib", ASSEMBLY, "-o", BINARY], folder, makes=[BINARY])
 
 
 class BundledClang(_AmdClang):
@@ -131,8 +131,8 @@ class BundledClang(_AmdClang):
         return [*super()._flags(target), *inline_everything]
 
     def _translate(self, arguments: list[str], folder: Path) -> None:
-        run([self._zig, "clang", "-x", "hip", "--cuda-device-only", *arguments], folder)
+        run([self._zig, "clang", "-x", "hip", "--cuda-device-only", *arguments], folder, makes=[ASSEMBLY])
 
     def _assemble(self, flags: list[str], folder: Path) -> None:
         run([self._zig, "clang", *flags, "-c", ASSEMBLY, "-o", OBJECT], folder)
-        run([self._zig, "ld.lld", "-shared", "--no-undefined", OBJECT, "-o", BINARY], folder)
+        run([self._zig, "ld.lld", "-shared", "--no-undefined", OBJECT, "-o", BINARY], folder, makes=[BINARY])

@@ -10,6 +10,7 @@ from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.codegen.spec.targets import Platform, Target
 from gemmery.codegen.toolchains.amd import BundledClang, Hipcc
 from gemmery.codegen.toolchains.nvidia import HipccNvidia, Nvcc, Nvrtc
+from gemmery.codegen.toolchains.process import ScratchError
 from gemmery.codegen.toolchains.protocol import Toolchain
 
 
@@ -57,6 +58,7 @@ def find_toolchain(target: Target, forced: str | None = None) -> Toolchain:
             return outcome
     if last_resort:
         return last_resort
+    _probe.cache_clear()  # the cause may pass, as a full disk does
     raise GemmeryError(f"{headline}. {'. '.join(refusals)}")
 
 
@@ -85,6 +87,8 @@ def _probe(candidate: _Candidate, target: Target, environment: tuple[str | None,
     try:
         toolchain = _open(candidate, environment)
         toolchain.compile(_PROBE, target)
+    except ScratchError:
+        raise
     except GemmeryError as error:
         return f"{error} (remedy: {candidate.remedy})"
     return toolchain

@@ -5,11 +5,8 @@ functions in use are found in the process that loads the result.
 """
 
 import hashlib
-import os
 import platform
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib import metadata, resources
@@ -17,6 +14,9 @@ from pathlib import Path
 
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import Target
+from gemmery.codegen.storage import write
+from gemmery.codegen.toolchains.process import run, scratch_folder
+from gemmery.codegen.toolchains.protocol import CompileError
 
 _SOURCES = Path(str(resources.files("gemmery.templates"))) / "sim"
 # Both convert f16 in hardware, so no compiler support library is needed.
@@ -28,6 +28,7 @@ _KERNEL_FLAGS = (
     *("-O1", "-nostdinc", "-w", "-fno-plt", "-fvisibility=hidden", "-fno-threadsafe-statics"),
     "-fmax-type-align=16",  # no GPU access needs more, however wide the vector
 )
+_SEAL_BYTES = hashlib.sha256().digest_size
 
 
 class HostCompiler:
@@ -63,7 +64,8 @@ class HostCompiler:
             return self._publish(f"kernel-{_digest(scheduler.name, source, exports, *flags)}.so", build)
         except OSError as error:
             raise GemmeryError(
-                f"cannot build for the simulator in {self._cache}: {error}; set GEMMERY_CACHE to a writable folder"
+                f"cannot build for the simulator in {self._cache}: {error.strerror}; "
+                "set GEMMERY_CACHE to a writable folder with room"
             ) from error
 
     @cached_property
@@ -81,12 +83,19 @@ class HostCompiler:
     def _publish(self, name: str, build: Callable[[Path], None]) -> Path:
         """The library of this name, which `build` writes as `out.so` in the folder it is given, if need be."""
         library = self._cache / name
-        if not library.exists():
+        if not _is_whole(library):
             self._cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix="building-", dir=self._cache) as folder:
-                build(Path(folder))
-                (Path(folder) / "out.so").replace(library)
+            with scratch_folder() as folder:
+                build(folder)
+                binary = (folder / "out.so").read_bytes()
+            write(library, binary + hashlib.sha256(binary).digest())
         return library
+
+
+def _is_whole(library: Path) -> bool:
+    """A library ends in its own hash, which the loader ignores. Loading a truncated one would kill the process."""
+    data = library.read_bytes() if library.is_file() else b""
+    return hashlib.sha256(data[:-_SEAL_BYTES]).digest() == data[-_SEAL_BYTES:]
 
 
 def _digest(*parts: str) -> str:
@@ -95,7 +104,8 @@ def _digest(*parts: str) -> str:
 
 def _zig(folder: Path, *arguments: str | Path) -> None:
     zig = str(resources.files("ziglang") / "zig")
-    environment = os.environ | dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
-    done = subprocess.run([zig, *arguments], cwd=folder, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise GemmeryError(f"the source does not compile for the simulator:\n{done.stderr.strip()}")
+    environment = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
+    try:
+        run([zig, *map(str, arguments)], folder, environment)
+    except CompileError as error:
+        raise GemmeryError(f"the source does not compile for the simulator: {error}\n{error.log}".strip()) from None

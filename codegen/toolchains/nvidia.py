@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from gemmery.codegen.spec.errors import GemmeryError
@@ -33,12 +34,13 @@ class Nvrtc:
     def compile(self, source: str, target: Target) -> Compiled:
         with scratch_folder() as folder:
             (folder / SOURCE).write_text(source, encoding="utf-8")
-            log = self._run([SOURCE, BINARY, ASSEMBLY, *self._flags(target)], folder)
+            log = self._run([SOURCE, BINARY, ASSEMBLY, *self._flags(target)], folder, makes=[BINARY, ASSEMBLY])
             return read_report((folder / BINARY).read_bytes(), (folder / ASSEMBLY).read_text(encoding="utf-8"), log)
 
-    def _run(self, arguments: list[str], folder: Path) -> str:
+    def _run(self, arguments: list[str], folder: Path, makes: Sequence[str] = ()) -> str:
         paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        return run([sys.executable, "-P", nvrtc_program.__file__, *arguments], folder, {"PYTHONPATH": paths}, self.name)
+        command = [sys.executable, "-P", nvrtc_program.__file__, *arguments]
+        return run(command, folder, {"PYTHONPATH": paths}, self.name, makes)
 
     def _flags(self, target: Target) -> list[str]:
         flags = [f"--gpu-architecture={target.name}", "-std=c++17", "--ptxas-options=-v"]
@@ -66,7 +68,8 @@ class Nvcc:
     def compile(self, source: str, target: Target) -> Compiled:
         with scratch_folder() as folder:
             (folder / SOURCE).write_text(source, encoding="utf-8")
-            log = run([self._program, *self._flags(target), "--keep", SOURCE, "-o", BINARY], folder, self._environment)
+            command = [self._program, *self._flags(target), "--keep", SOURCE, "-o", BINARY]
+            log = run(command, folder, self._environment, makes=[BINARY, ASSEMBLY])
             return read_report((folder / BINARY).read_bytes(), (folder / ASSEMBLY).read_text(encoding="utf-8"), log)
 
     def _flags(self, target: Target) -> list[str]:

@@ -89,8 +89,7 @@ def rebuild(folder, key=None):
     (record,) = gemmery.Catalog(folder)
     build = record.build._replace(sha256=hashlib.sha256(b"other").hexdigest())
     if key:
-        build = build._replace(source=f"sources/{key}.hip", object=f"objects/{key}.hsaco")
-        shutil.copy(Path(folder, record.build.source), Path(folder, build.source))
+        build = build._replace(object=f"objects/{key}.hsaco")
     Path(folder, build.object).write_bytes(b"other")
     Path(folder, index.INDEX).write_text(index.dump([replace(record, build=build)]))
     return build

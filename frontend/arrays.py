@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from gemmery import dlpack
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.runtime.devices import hip_library
 from gemmery.runtime.devices.base import Device
 
 _BY_NUMPY = {dtype.numpy: dtype for dtype in DType}
@@ -182,6 +183,14 @@ def _numpy_style_view(array: Any, name: str, as_bytes: bool, address: int, devic
     return View(address, dtype, array.shape, tuple(stride // size for stride in array.strides), device, writable, array)
 
 
+@cache
+def _reachable(kind: "_Kind", device: str) -> str:
+    """Checked once for each framework, since any of them may have brought a HIP runtime with it."""
+    if device.startswith("hip") and (conflict := hip_library.conflict()):
+        raise GemmeryError(f"cannot use arrays on {device}: {conflict}")
+    return device
+
+
 class _Kind:
     """How to handle the arrays of one framework. This, the base, knows only DLPack."""
 
@@ -194,8 +203,8 @@ class _Kind:
         dtype = _dtype(export.dtype, name, as_bytes)
         if export.address % dtype.size and 0 not in export.shape:
             raise _misaligned(name, "an address", dtype)
-        owner = array, export.capsule
-        return View(export.address, dtype, export.shape, export.strides, export.device, export.writable, owner)
+        device, owner = _reachable(self, export.device), (array, export.capsule)
+        return View(export.address, dtype, export.shape, export.strides, device, export.writable, owner)
 
     def repeater(self, given: Sequence[Any], shape: tuple[int, ...], dtype: DType) -> Repeater | None:
         return None
@@ -274,7 +283,7 @@ class _Torch(_Kind):
     def _device(self, device: Any, name: str) -> str:
         if device.type not in ("cpu", "cuda"):
             raise GemmeryError(f"{name} is on torch's {device.type} device; pass a tensor on the CPU or a GPU")
-        self._devices[device] = "cpu" if device.type == "cpu" else f"{self._platform}:{device.index}"
+        self._devices[device] = "cpu" if device.type == "cpu" else _reachable(self, f"{self._platform}:{device.index}")
         return self._devices[device]
 
     @staticmethod
@@ -312,7 +321,8 @@ class _Cupy(_Kind):
         self._platform = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 
     def view(self, array: Any, name: str, stream: int, as_bytes: bool) -> View:
-        return _numpy_style_view(array, name, as_bytes, array.data.ptr, f"{self._platform}:{array.device.id}", True)
+        device = _reachable(self, f"{self._platform}:{array.device.id}")
+        return _numpy_style_view(array, name, as_bytes, array.data.ptr, device, True)
 
     def current_stream(self, array: Any) -> int:
         return int(self._cupy.cuda.get_current_stream(array.device.id).ptr)

@@ -3,8 +3,11 @@
 import functools
 import inspect
 import re
+import threading
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,16 +18,19 @@ from gemmery.runtime.devices.base import Device
 from gemmery.settings import Settings
 
 DEFAULT_SIMULATED = "gfx942"
+_opening = threading.Lock()  # a device is one object, and a cache alone lets racing threads each make their own
 
 
 def open_device(name: object) -> Device:
     """The device called `hip:0`, `cuda:0` or `sim:gfx942`."""
     kind, _, detail = str(name).strip().lower().partition(":")
     if kind == "sim":
-        return _simulator(find_target(detail or DEFAULT_SIMULATED), Settings.current().cache_path)
+        with _opening:
+            return _simulator(find_target(detail or DEFAULT_SIMULATED), Settings.current().cache_path)
     if kind not in ("hip", "cuda") or not re.fullmatch("[0-9]*", detail):
         raise GemmeryError(f"unknown device {name!r}; write it as hip:0, cuda:0 or sim:gfx942")
-    return _gpu(kind, int(detail or 0))
+    with _opening:
+        return _gpu(kind, int(detail or 0))
 
 
 @functools.cache
@@ -32,10 +38,17 @@ def gpu_names() -> tuple[str, ...]:
     return (*(f"hip:{index}" for index in range(hip.count())), *(f"cuda:{index}" for index in range(cuda.count())))
 
 
+def _usable_gpus() -> Iterator[Device]:
+    """A processor's own graphics, which may be of no target, must not hide the card beside it."""
+    for name in gpu_names():
+        with suppress(GemmeryError):
+            yield open_device(name)
+
+
 def default_device(targets: tuple[str, ...] = ()) -> Device:
-    """The first GPU, or where there is none the simulator, for one of `targets` if it can."""
+    """The first usable GPU, or where there is none the simulator, for one of `targets` if it can."""
     if names := gpu_names():
-        return open_device(names[0])
+        return next(_usable_gpus(), None) or open_device(names[0])  # which says why not
     _warn_of_simulator()
     simulated = [name for name in targets if find_target(name).platform == "amd"]
     return open_device(f"sim:{simulated[0] if simulated and DEFAULT_SIMULATED not in simulated else DEFAULT_SIMULATED}")
@@ -43,7 +56,7 @@ def default_device(targets: tuple[str, ...] = ()) -> Device:
 
 def device_for(target: str) -> Device:
     """A GPU of this target, or else its simulator."""
-    for device in map(open_device, gpu_names()):
+    for device in _usable_gpus():
         if device.target.name == target:
             return device
     if find_target(target).platform != "amd":

@@ -9,7 +9,6 @@ from gemmery.codegen.spec.errors import GemmeryError
 _VERSION = (1, 1)
 _LEGACY_NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
 _READ_ONLY, _IS_COPY = 1, 2
-_CUDA_DEFAULT_STREAM = 1  # the protocol forbids 0 on CUDA, where it could also mean the per-thread stream
 
 # Pinned memory (3 and 11) is the host's; managed memory (13) is the device's.
 _PLATFORMS = {1: "cpu", 2: "cuda", 3: "cpu", 10: "hip", 11: "cpu", 13: "cuda"}
@@ -81,7 +80,11 @@ def read(array: Any, name: str, stream: int) -> Export:
     platform = _PLATFORMS.get(tensor.device_type)
     if platform is None:
         raise GemmeryError(f"{name} is on DLPack device type {tensor.device_type}; move it to the CPU, CUDA or ROCm")
+    if flags & _IS_COPY and platform != "cpu":  # it would be released with the kernel that reads it still queued
+        raise GemmeryError(f"{name} exports a temporary copy of itself; convert it to a torch or CuPy array first")
     shape = tuple(tensor.shape[: tensor.ndim])
+    if not tensor.data and 0 not in shape:
+        raise GemmeryError(f"{name} exports no memory; pass a dense array that has its values")
     row_major = (prod(shape[axis + 1 :]) for axis in range(tensor.ndim))
     return Export(
         address=tensor.data + tensor.byte_offset,
@@ -96,7 +99,8 @@ def read(array: Any, name: str, stream: int) -> Export:
 
 def _export(array: Any, stream: int) -> object:
     platform = _PLATFORMS.get(array.__dlpack_device__()[0], "cpu")
-    consumer = {"cpu": None, "cuda": stream or _CUDA_DEFAULT_STREAM, "hip": stream}[platform]
+    # Both drivers call the default stream 0 or 1, but the protocol allows only 1 on CUDA and only 0 on ROCm.
+    consumer = {"cpu": None, "cuda": stream or 1, "hip": 0 if stream == 1 else stream}[platform]
     try:
         return array.__dlpack__(stream=consumer, max_version=_VERSION)
     except TypeError:  # the protocol's way to tell a producer from before version 1

@@ -8,9 +8,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.devices.base import Dispatch, Image, Launcher, TensorMap
-from gemmery.runtime.devices.gpu import POOL_KEEPS_BYTES, Calls, Gpu
+from gemmery.runtime.devices.gpu import Calls, Gpu
 
 _CALLS = Calls(
     load_module="cuModuleLoadData",
@@ -39,6 +38,7 @@ _TENSOR_MAP_BYTES = 128  # its alignment too
 _BLANK_TENSOR_MAP = bytes(_TENSOR_MAP_BYTES)
 _LARGEST_ARGUMENT = 4096
 _TENSOR_MAPS_KEPT = 4096
+_POOL_KEEPS_BYTES = 512 << 20  # freed memory that the driver holds on to, rather than return it at each synchronisation
 
 
 def count() -> int:
@@ -80,7 +80,7 @@ class CudaDevice(Gpu):
         self._device = self._call("cuDeviceGet", index)
         self.model: str = self._call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
-        self.target = find_target(f"sm_{major}{minor}")
+        self.target = self._find_target(f"sm_{major}{minor}")
         self.compute_units = self._attribute("MULTIPROCESSOR_COUNT")
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
         self._context_address = int(self._context)
@@ -100,8 +100,11 @@ class CudaDevice(Gpu):
         attribute = self._bindings.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         with self._current():
             pool = self._call("cuDeviceGetDefaultMemPool", self._device)
-            threshold = max(int(self._call("cuMemPoolGetAttribute", pool, attribute)), POOL_KEEPS_BYTES)
+            threshold = max(int(self._call("cuMemPoolGetAttribute", pool, attribute)), _POOL_KEEPS_BYTES)
             self._call("cuMemPoolSetAttribute", pool, attribute, self._bindings.cuuint64_t(threshold))
+
+    def _pools(self, captured: bool) -> bool:
+        return self._pooled
 
     def _is_current(self) -> bool:
         status, context = self._bindings.cuCtxGetCurrent()

@@ -12,12 +12,24 @@ from itertools import pairwise
 from typing import Any
 
 from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.targets import TARGETS, Target, find_target
 from gemmery.runtime.devices.base import Image
 
-POOL_KEEPS_BYTES = 512 << 20  # freed memory that the driver holds on to, rather than return it at each synchronisation
 _STAGED_UPLOAD_BYTES = 64 << 10
 _NON_BLOCKING = 1  # a stream flag
 _FREE_ON_LAUNCH = 1  # a graph flag: what one replay left allocated is freed before the next
+# By status, which the two drivers number alike.
+_REMEDIES = {
+    status: remedy
+    for statuses, remedy in {
+        (2,): "free some of its memory, which a framework's allocator may be holding",
+        (200, 209): "update the driver, or build with a compiler that is no newer than it",
+        (400, 709): "give a stream of this GPU that has not been destroyed",
+        (700, 719): "a kernel has faulted, perhaps an earlier one, and the process must start again",
+        (900, 901, 906): "a graph is being captured; call on the capturing stream, with `out` and `workspace`",
+    }.items()
+    for status in statuses
+}
 
 
 @dataclass(frozen=True)
@@ -64,16 +76,19 @@ class Gpu(ABC):
         self._bindings = bindings
         self._calls = calls
         self._relaxed_capture = relaxed_capture
-        self._pooled = False
         self._loading = threading.Lock()
         self._timing = threading.Lock()
         self._modules: dict[str, tuple[object, bytes]] = {}
         self._late_frees: list[tuple[int, int]] = []
-        self._captured_uploads: list[object] = []
+        self._captured_uploads: dict[int, list[object]] = {}  # by stream
 
     @abstractmethod
     def _current(self) -> AbstractContextManager[None]:
         """Make this the calling thread's device, and afterwards put back the one that was."""
+
+    @abstractmethod
+    def _pools(self, captured: bool) -> bool:
+        """Whether memory comes from the stream-ordered allocator, inside a capture or else outside one."""
 
     @abstractmethod
     def _copy_to_device(self, address: int, host_address: int, size: int, stream: int) -> None: ...
@@ -82,7 +97,17 @@ class Gpu(ABC):
     def _copy_to_host(self, host_address: int, address: int, size: int, stream: int) -> None: ...
 
     def _failure(self, call: str, status: Any) -> GemmeryError:
-        return GemmeryError(f"{call} failed on {self.name} with {status.name} ({int(status)})")
+        failure = f"{call} failed on {self.name} with {status.name} ({int(status)})"
+        return GemmeryError("; ".join(filter(None, (failure, _REMEDIES.get(int(status))))))
+
+    def _find_target(self, architecture: str) -> Target:
+        try:
+            return find_target(architecture)
+        except GemmeryError:
+            raise GemmeryError(
+                f"{self.name} is a {architecture}, for which gemmery has no kernels; "
+                f"pass device='sim:gfx942', or use one of {', '.join(sorted(TARGETS))}"
+            ) from None
 
     def _call(self, call: str, *arguments: object) -> Any:
         """The value that a driver call gives, if any, once its status has been checked."""
@@ -90,6 +115,8 @@ class Gpu(ABC):
             status, *values = getattr(self._bindings, call)(*arguments)
         except RuntimeError as error:  # the bindings look each symbol up when it is first called
             raise GemmeryError(f"the driver of {self.name} lacks {call}; update it ({error})") from error
+        except ValueError as error:  # they make an enum of each result, even one that a failed call never wrote
+            raise GemmeryError(f"{call} failed on {self.name} ({error}); check the stream that was given") from error
         if status:
             raise self._failure(call, status)
         return values[0] if values else None
@@ -107,7 +134,7 @@ class Gpu(ABC):
         self._retry_frees()
         with self._current():
             captured = self._capturing(stream)
-            if self._pooled:
+            if self._pools(captured):
                 address = int(self._call(self._calls.allocate_async, size, stream))
             else:
                 address = int(self._call(self._calls.allocate, size))
@@ -122,9 +149,10 @@ class Gpu(ABC):
                 # A graph can free only its own memory, and keeps whatever outlives its capture.
                 if not captured:
                     self._late_frees.append((address, stream))
-            elif self._pooled:
+            elif self._pools(captured):
                 self._call(self._calls.free_async, address, stream)
             elif not captured:
+                self._call(self._calls.synchronize, stream)  # a plain free may wait, but CUDA does not promise it
                 self._call(self._calls.free, address)
 
     def _retry_frees(self) -> None:
@@ -147,7 +175,7 @@ class Gpu(ABC):
             ctypes.memmove(pageable, host_address, size)
             self._copy_to_device(address, ctypes.addressof(pageable), size, stream)
             if captured:
-                self._captured_uploads.append(pageable)
+                self._captured_uploads.setdefault(stream, []).append(pageable)
 
     def download(self, host_address: int, address: int, size: int, stream: int) -> None:
         if self.is_capturing(stream):
@@ -179,6 +207,7 @@ class Gpu(ABC):
         with self._timing, self._current(), ExitStack() as cleanup:
             self._call(driver.drain)
             stream = self._timing_stream
+            cleanup.callback(self._captured_uploads.pop, stream, None)
             graph = self._capture(calls, stream)
             cleanup.callback(self._call, driver.destroy_graph, graph)
             executable = self._call(driver.instantiate, graph, _FREE_ON_LAUNCH)

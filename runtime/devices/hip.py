@@ -3,14 +3,14 @@
 import ctypes
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.devices import hip_library
 from gemmery.runtime.devices.base import Dispatch, Image, Launcher, TensorMap
-from gemmery.runtime.devices.gpu import POOL_KEEPS_BYTES, Calls, Gpu
+from gemmery.runtime.devices.gpu import Calls, Gpu
 
 _CALLS = Calls(
     load_module="hipModuleLoadData",
@@ -36,6 +36,8 @@ _CALLS = Calls(
     destroy_event="hipEventDestroy",
 )
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # the HIP_LAUNCH_PARAM markers
+_MOST_THREADS = 2**32 - 1  # in a grid: a dispatch packet counts threads, not blocks, in 32 bits
+_surveying = threading.Lock()
 
 
 class _Extra(ctypes.Structure):
@@ -67,9 +69,12 @@ def _survey() -> tuple[int, str | None]:
     except ImportError:
         return 0, "hip-python is not installed; run `pip install hip-python`"
     try:
-        status, found = hip.hipGetDeviceCount()
+        with _surveying, hip_library.joining_the_loaded_copy():
+            status, found = hip.hipGetDeviceCount()
     except RuntimeError:
         return 0, "libamdhip64.so did not load; install ROCm 6 or later, and put its lib folder on LD_LIBRARY_PATH"
+    if conflict := hip_library.conflict():
+        return 0, conflict
     if status or not found:
         return 0, f"HIP finds no GPU ({status.name}); check the amdgpu driver, /dev/kfd and HIP_VISIBLE_DEVICES"
     return found, None
@@ -89,11 +94,8 @@ class HipDevice(Gpu):
         self._alone = count() == 1
         properties = self._properties()
         self.model = _text(properties.name)
-        self.target = find_target(_text(properties.gcnArchName))
-        self.compute_units = int(properties.multiProcessorCount)
-        self._pooled = bool(properties.memoryPoolsSupported)
-        if self._pooled:
-            self._keep_freed_memory()
+        self.target = self._find_target(_text(properties.gcnArchName))
+        self.compute_units = int(properties.multiProcessorCount)  # on RDNA, WGPs
 
     def _properties(self) -> Any:
         try:
@@ -103,14 +105,15 @@ class HipDevice(Gpu):
             self._call("hipGetDeviceProperties", properties, self._index)
             return properties
 
-    def _keep_freed_memory(self) -> None:
-        """The pool belongs to the whole process, so its threshold is only ever raised."""
-        pool = self._call("hipDeviceGetDefaultMemPool", self._index)
-        attribute = self._bindings.hipMemPoolAttr.hipMemPoolAttrReleaseThreshold
-        threshold = ctypes.c_uint64()
-        self._call("hipMemPoolGetAttribute", pool, attribute, ctypes.addressof(threshold))
-        threshold.value = max(threshold.value, POOL_KEEPS_BYTES)
-        self._call("hipMemPoolSetAttribute", pool, attribute, ctypes.addressof(threshold))
+    def _pools(self, captured: bool) -> bool:
+        """Only where it must: on Radeons under ROCm 7, memory from hipMallocAsync can lose its contents."""
+        return captured
+
+    def _failure(self, call: str, status: Any) -> GemmeryError:
+        # From ROCm 7 an error stays until it is read, and torch would take it for that of its own next launch.
+        with suppress(RuntimeError):
+            self._bindings.hipGetLastError()
+        return super()._failure(call, status)
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -137,8 +140,13 @@ class HipDevice(Gpu):
             self._call("hipMemcpy", destination, source, size, direction)
 
     def launcher(self, key: str, image: Image, dispatch: Dispatch) -> Launcher:
-        function = self._function(key, image, dispatch.kernel)
         blocks, threads, lds = dispatch.blocks, dispatch.threads, dispatch.dynamic_lds
+        if blocks * threads > _MOST_THREADS:
+            raise GemmeryError(
+                f"{dispatch.kernel} needs {blocks} blocks of {threads} threads, and HIP launches under 2^32 threads; "
+                "leave schedule and splits out, or divide the problem"
+            )
+        function = self._function(key, image, dispatch.kernel)
         # hip-python misaligns the arguments that it packs, so it is handed the address of a finished `extra` list.
         size = ctypes.c_size_t()
         extra = _Extra(_BUFFER_POINTER, None, _BUFFER_SIZE, ctypes.addressof(size), _END)

@@ -18,6 +18,7 @@ from gemmery import arrays
 from gemmery.arrays import View
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
+from support.exporters import CUDA, Elsewhere
 
 MATRIX = np.arange(48, dtype=np.float32).reshape(6, 8)
 SLICES = {
@@ -145,14 +146,22 @@ def test_a_host_array_keeps_the_memory_alive_and_no_longer(wrap: Any) -> None:
 
 @pytest.mark.parametrize(
     ("device_type", "device", "streams"),
-    [(1, "cpu", [None, None]), (3, "cpu", [None, None]), (2, "cuda:3", [1, 640]), (10, "hip:3", [0, 640])],
+    [(1, "cpu", [None] * 3), (3, "cpu", [None] * 3), (2, "cuda:3", [1, 1, 640]), (10, "hip:3", [0, 0, 640])],
 )
 def test_dlpack_devices_streams_offsets_and_null_strides(device_type: int, device: str, streams: list[Any]) -> None:
     exporter = RewrittenExporter(device_type)
-    for stream in (0, 640):
+    for stream in (0, 1, 640):
         view = arrays.view(exporter, "a", stream)
         assert view[:5] == (MATRIX.ctypes.data + 20, DType.F32, (2, 3), (3, 1), device)
     assert exporter.streams == streams
+
+
+def test_an_export_whose_memory_will_not_be_there_is_refused() -> None:
+    with pytest.raises(GemmeryError, match="a exports a temporary copy"):
+        arrays.view(Elsewhere(MATRIX, CUDA, 0, copy=True), "a")
+    with pytest.raises(GemmeryError, match="a exports no memory"):
+        arrays.view(Elsewhere(MATRIX, CUDA, 0, address=0), "a")
+    assert arrays.view(Elsewhere(MATRIX[:0], CUDA, 0, address=0), "a").shape == (0, 8)
 
 
 def test_other_kinds_need_out() -> None:

@@ -54,7 +54,7 @@ def test_a_call_reaches_hip_with_the_bytes_that_the_code_object_expects(tmp_path
     assert (reduction.kernel, reduction.arguments) == ("reduce", main.arguments)
     assert {call["stream"] for call in recording.calls if "stream" in call} == {77}
     assert recording.names.index("hipMemsetAsync") < recording.names.index("hipModuleLaunchKernel")
-    assert len(recording.of("hipFreeAsync")) == len(recording.of("hipMallocAsync"))
+    assert len(recording.of("hipFree")) == len(recording.of("hipMalloc"))
 
     found = arguments_by_name(files.source(), read_resources(files.binary())["gemm"].argument_offsets, main.arguments)
     alpha, beta, d = (f"d{record.operation.names.index(name)}" for name in ("alpha", "beta", "d"))
@@ -65,5 +65,5 @@ def test_a_call_reaches_hip_with_the_bytes_that_the_code_object_expects(tmp_path
     least = {"a": 39 * 272 + 256, "b": 71 * 288 + 256, d: 39 * 80 + 72, "out": 40 * 72}
     sizes = {name: 2 * elements + 16 for name, elements in least.items()} | {"workspace": report["workspace"]}
     assert {found[name]: size for name, size in sizes.items()} == {
-        call["address"]: call["size"] for call in recording.of("hipMallocAsync")
+        call["address"]: call["size"] for call in recording.of("hipMalloc")
     }

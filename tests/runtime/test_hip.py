@@ -1,13 +1,14 @@
 """HipDevice, through the real hip-python and a stand-in driver."""
 
 import struct
+import sys
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from support.hip_stand_in import Launch, Recording, run_with_stand_in
+from support.hip_stand_in import Launch, Recording, StandIn, run_with_stand_in
 
 pytest.importorskip("hip")
 
@@ -104,7 +105,7 @@ def test_work_goes_to_its_own_device_and_the_callers_is_put_back(tmp_path: Path)
     """
     recording = run(script, tmp_path, devices=2)
     assert len(recording.launches) == 2
-    assert {call["device"] for call in recording.calls if call["call"] != "hipMemPoolSetAttribute"} == {1}
+    assert {call["device"] for call in recording.calls} == {1}
 
 
 def test_each_failure_names_its_call(tmp_path: Path) -> None:
@@ -115,19 +116,25 @@ def test_each_failure_names_its_call(tmp_path: Path) -> None:
         print_error(device.launcher, "text", SimpleNamespace(binary=lambda: b"not an ELF"), first)
         print_error(device.launcher, "key", image, Dispatch("third", 1, 64, 0, ()))
         print_error(device.launcher("key", image, Dispatch("first", 1, 2048, 0, ())), b"", 0)
+        print_error(device.launcher, "key", image, Dispatch("first", 2**24, 256, 0, ()))
+        device.launcher("key", image, Dispatch("first", 2**24 - 1, 256, 0, ()))(b"", 0)
         print_error(device.encode, TensorMap(2, (64, 64), (128,), (64, 64), 128), 0)
     """
     assert run(script, tmp_path).stdout.splitlines() == [
         "cannot use hip:1: the last GPU is hip:0",
-        "hipMallocAsync failed on hip:0 with hipErrorOutOfMemory (2)",
-        "hipModuleLoadData failed on hip:0 with hipErrorInvalidImage (200)",
+        "hipMalloc failed on hip:0 with hipErrorOutOfMemory (2); "
+        "free some of its memory, which a framework's allocator may be holding",
+        "hipModuleLoadData failed on hip:0 with hipErrorInvalidImage (200); "
+        "update the driver, or build with a compiler that is no newer than it",
         "hipModuleGetFunction failed on hip:0 with hipErrorNotFound (500)",
         "hipModuleLaunchKernel of first failed on hip:0 with hipErrorInvalidValue (1)",
+        "first needs 16777216 blocks of 256 threads, and HIP launches under 2^32 threads; "
+        "leave schedule and splits out, or divide the problem",
         "hip:0 has no TMA unit; choose an instance built for gfx942",
     ]
 
 
-def test_memory_is_ordered_on_its_stream_and_left_alone_at_exit(tmp_path: Path) -> None:
+def test_memory_is_freed_after_its_streams_work_and_left_alone_at_exit(tmp_path: Path) -> None:
     script = """
         device = hip.HipDevice(0)
         assert device.allocate(0, 64).address == 0
@@ -140,12 +147,12 @@ def test_memory_is_ordered_on_its_stream_and_left_alone_at_exit(tmp_path: Path) 
         del memory
         kept = device.allocate(8, 64)
     """
-    threshold, *calls = run(script, tmp_path).calls
-    assert (threshold["call"], threshold["attribute"], threshold["value"]) == ("hipMemPoolSetAttribute", 4, 512 << 20)
+    calls = run(script, tmp_path).calls
     assert [call["call"].removeprefix("hip") for call in calls] == [
-        *("MallocAsync", "MemsetAsync", "MemcpyAsync", "MemcpyAsync", "StreamSynchronize", "FreeAsync", "MallocAsync")
+        *("Malloc", "MemsetAsync", "MemcpyAsync", "MemcpyAsync", "StreamSynchronize"),
+        *("StreamSynchronize", "Free", "Malloc"),
     ]
-    assert {call["stream"] for call in calls} == {64}
+    assert {call["stream"] for call in calls if "stream" in call} == {64}
 
 
 def test_a_graph_frees_only_what_was_allocated_and_dropped_inside_it(tmp_path: Path) -> None:
@@ -166,9 +173,9 @@ def test_a_graph_frees_only_what_was_allocated_and_dropped_inside_it(tmp_path: P
         after = device.allocate(4, 64)
     """
     recording = run(script, tmp_path)
-    before, inside, *_ = (call["address"] for call in recording.of("hipMallocAsync"))
-    assert [call["address"] for call in recording.of("hipFreeAsync")] == [inside, before]
-    assert recording.names[-3:] == ["hipStreamEndCapture", "hipFreeAsync", "hipMallocAsync"]
+    assert [call["address"] for call in recording.of("hipFreeAsync")] == [recording.of("hipMallocAsync")[0]["address"]]
+    assert [call["address"] for call in recording.of("hipFree")] == [recording.of("hipMalloc")[0]["address"]]
+    assert recording.names[-4:] == ["hipStreamEndCapture", "hipStreamSynchronize", "hipFree", "hipMalloc"]
     host_address, refusal = recording.stdout.splitlines()
     assert recording.of("hipMemcpyAsync")[0]["source"] != int(host_address)
     assert "a graph is being captured" in refusal
@@ -193,3 +200,64 @@ def test_time_is_for_one_call_of_a_replayed_graph(tmp_path: Path) -> None:
     assert len(recording.of("hipGraphLaunch")) == 4
     assert recording.names.index("hipDeviceSynchronize") < recording.names.index("hipStreamBeginCapture")
     assert {launch.stream for launch in recording.launches} == {recording.of("hipStreamBeginCapture")[0]["stream"]}
+
+
+def test_a_failure_is_taken_off_the_thread_and_never_escapes_as_another_exception(tmp_path: Path) -> None:
+    script = """
+        device = hip.HipDevice(0)
+        bindings.hipGetLastError = lambda: print("cleared")
+        print_error(device.allocate, 1 << 50, 0)
+        bindings.hipStreamIsCapturing = lambda stream: bindings.hipStreamCaptureStatus(32767)  # as if never written
+        print_error(device.allocate, 8, 64)
+    """
+    cleared, _, unwritten = run(script, tmp_path).stdout.splitlines()
+    assert cleared == "cleared"
+    assert unwritten.startswith("hipStreamIsCapturing failed on hip:0 (32767")
+
+
+def test_a_gpu_of_no_target_is_named_and_passed_over(tmp_path: Path) -> None:
+    script = """
+        from gemmery import devices
+
+        card, graphics = hip.HipDevice._properties, SimpleNamespace(name="Radeon Graphics", gcnArchName="gfx90c:xnack-")
+        hip.HipDevice._properties = lambda self: graphics if self.name == "hip:0" else card(self)
+        print_error(devices.open_device, "hip:0")
+        print(devices.default_device().name, devices.device_for("gfx942").name)
+    """
+    refusal, chosen = run(script, tmp_path, devices=2).stdout.splitlines()
+    assert refusal.startswith("hip:0 is a gfx90c:xnack-, for which gemmery has no kernels; pass device='sim:gfx942'")
+    assert chosen == "hip:1 hip:1"
+
+
+def beside_a_framework(script: str, tmp_path: Path) -> list[str]:
+    """Runs with a system's HIP under ROCM_PATH, and a wheel's copy that `import_framework` loads."""
+    system, bundled = StandIn(tmp_path), tmp_path / "site packages" / "torch" / "lib" / "libamdhip64.so"
+    bundled.parent.mkdir(parents=True)
+    bundled.write_bytes(Path(system.environment["ROCM_PATH"], "lib", bundled.name).read_bytes())
+    loader = f"import ctypes, os\nimport_framework = lambda: ctypes.CDLL({str(bundled)!r})\n"
+    return system.run([sys.executable, "-c", PRELUDE + loader + textwrap.dedent(script)], 2).stdout.splitlines()
+
+
+def test_the_runtime_that_a_framework_has_loaded_is_the_one_that_is_used(tmp_path: Path) -> None:
+    script = """
+        framework, rocm, seen = import_framework(), os.environ["ROCM_PATH"], ctypes.c_int()
+        with hip.HipDevice(1)._current():
+            framework.hipGetDevice(ctypes.byref(seen))
+        print(seen.value, os.environ["ROCM_PATH"] == rocm)
+    """
+    assert beside_a_framework(script, tmp_path) == ["1 True"]
+
+
+def test_the_arrays_of_a_framework_that_brings_a_second_runtime_are_refused(tmp_path: Path) -> None:
+    script = """
+        from gemmery import arrays, dlpack
+
+        hip.HipDevice(0)
+        import_framework()
+        dlpack.read = lambda *_: dlpack.Export(256, "float16", (1,), (1,), "hip:0", True, None)
+        print_error(arrays.view, SimpleNamespace(__dlpack__=None), "a")
+    """
+    (refusal,) = beside_a_framework(script, tmp_path)
+    assert refusal.startswith("cannot use arrays on hip:0: this process has loaded")
+    assert "site packages/torch/lib/libamdhip64.so" in refusal
+    assert "import torch, CuPy or JAX before gemmery's first call" in refusal

@@ -119,17 +119,23 @@ def _read_operand(name: str, value: object, stream: int) -> Value:
 
 
 def bind_tensors(tensors: Tensors, options: Options, grouping: str) -> Binding:
+    common_home([tensors])  # even if the result is empty, and no device is needed
     block = find_block([tensors], options.scale_block)
     return bind(tensors, Formulas(options.epilogue, options.a_op, options.b_op, block, grouping), options.out_dtype)
 
 
-def find_device(groups: Sequence[Tensors], options: Options) -> Device:
+def common_home(groups: Sequence[Tensors]) -> str:
+    """Where all the arrays are."""
     homes = {value.device: key for tensors in groups for key, value in tensors.items() if isinstance(value, View)}
     if len(homes) > 1:
         places = " and ".join(f"{label(key)} is on {home}" for home, key in homes.items())
         raise GemmeryError(f"{places}; move them to one device")
     (home,) = homes
-    if home != "cpu":
+    return home
+
+
+def find_device(groups: Sequence[Tensors], options: Options) -> Device:
+    if (home := common_home(groups)) != "cpu":
         device = open_device(home)
         if options.device is not None and open_device(options.device) is not device:
             raise GemmeryError(f"the arrays are on {home} and device is {options.device}; move them, or leave it out")

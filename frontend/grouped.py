@@ -11,6 +11,7 @@ from gemmery.calls import (
     Options,
     bind_tensors,
     check_operands,
+    common_home,
     make_outputs,
     prepare,
     read_options,
@@ -91,6 +92,7 @@ def _lists(
         with _naming_group(index):
             own = {name: values[index] for name, values in per_group.items()}
             read.append(read_tensors(a[index], rights[index], outs[index], own, pairs[index], on[0]))
+    common_home(read)
     options = options._replace(scale_block=find_block(read, options.scale_block))
 
     groups, bindings, results = [], [], []

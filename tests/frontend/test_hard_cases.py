@@ -2,6 +2,10 @@
 
 import math
 import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -10,6 +14,8 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.devices import open_device
 from support.reference import Array, assert_close, matrices, normal, product, wide
 from support.rigs import Rig, TorchRig, on_cdna, on_cdna_and_gpu, on_gpu
 
@@ -36,6 +42,19 @@ def test_k_through_every_pipeline_depth_with_and_without_a_tail(rig: Rig) -> Non
     for steps in range(instance.stages + 4):
         for tail in (8, instance.tile[2]):
             check_plain(rig, *matrices(40, 72, steps * instance.tile[2] + tail), instance=instance.name)
+
+
+@on_cdna
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "pipeline", ["single", "prefetch", "double", "interleaved", "direct_lds", "skip_b_lds", "wavelet"]
+)
+def test_k_through_the_depth_of_each_pipeline(rig: Rig, pipeline: str, tmp_path: Path) -> None:
+    spec = gemmery.Spec(dtypes="f16", layouts="rcr", tiles=(128, 128, 32), pipeline=pipeline, schedule="tiles")
+    catalog = gemmery.build(spec, "gfx942", out=tmp_path)
+    instance = next(each for each in catalog if each.pipeline == pipeline and each.aligned != "none")
+    for k in (32 * steps + tail for steps in range(instance.stages + 4) for tail in (8, 32)):
+        check_plain(rig, *matrices(40, 72, k), instance=instance.name, catalog=catalog)
 
 
 def test_a_vocabulary_sized_n_runs_on_matrix_cores(rig: Rig) -> None:
@@ -207,6 +226,70 @@ def test_activations_at_the_extremes(rig: Rig) -> None:
         got, finite = rig.get(out)[:, 3], np.isfinite(exact)
         np.testing.assert_array_equal(got[~finite], exact[~finite], name)
         assert_close(got[finite], exact[finite])
+
+
+@on_cdna_and_gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_sums_are_f32_and_the_result_is_rounded_once_to_nearest_even(rig: Rig, schedule: str) -> None:
+    """f16 steps by 2 from 2048 and ends at 65504. Each row's terms lie far apart in K, so a split divides them."""
+    rows = [(2048, 1, 0, 0), (2048, 1, 1, 1), (-2048, -1, 0, 0), (2048, 1, -2048, 0), (60000, 60000, -60000, -59968)]
+    a, b, out = np.zeros((136, 1096), np.float16), np.ones((152, 1096), np.float16).T, rig.blank((136, 152))
+    a[:5, [0, 300, 700, 1095]] = rows
+    bias = np.resize(np.array([0, 0.5, 4096, 4098], np.float16), 152)
+    rig.run(rig.put(a), rig.put(b), out, epilogue="bias_relu", operands={"bias": rig.put(bias)}, schedule=schedule)
+    got = rig.get(out)
+    assert got[:2, :2].tolist() == [[2048, 2050], [2052, 2052]]  # rounding 2049 before the bias would give 2048
+    np.testing.assert_array_equal(got, np.maximum(wide(a) @ wide(b) + wide(bias), 0).astype(np.float16))
+
+
+@on_cdna_and_gpu
+def test_atomic_integer_sums_are_exact(rig: Rig) -> None:
+    a, b = np.random.default_rng(0).integers(100, 128, (2, 32, 8192), np.int8)  # the sums pass 2^24
+    out = rig.blank((32, 32), np.int32)
+    rig.run(rig.put(a), rig.put(b.T), out, schedule="split_k_atomic", splits=7)
+    assert np.array_equal(rig.get(out), a.astype(np.int64) @ b.T.astype(np.int64))
+
+
+@on_gpu
+def test_fp8_sums_are_promoted_to_f32_every_128_steps_of_k(rig: TorchRig) -> None:
+    """Left in wgmma's short accumulator, the first product of 2^16 would swallow each later product of 1/4."""
+    a, out = np.full((1024, 4096), 0.5, ml_dtypes.float8_e4m3fn), rig.blank((1024, 1024), np.float32)
+    a[:, 0], a[:, 1:128] = 256, 0
+    plan = rig.run(rig.put(a), rig.put(a.T), out, schedule="tiles")
+    assert plan.instance.instruction == "wgmma" or open_device(rig.device).target.name != "sm_90a"
+    assert (rig.get(out) == 2**16 + (4096 - 128) / 4).all()
+
+
+@on_gpu
+def test_a_decode_step_in_16_splits_repeats_to_the_bit_on_dirty_memory(rig: TorchRig) -> None:
+    a, b = matrices(1, 5120, 10001, "rr")
+    x, w, outs = rig.put(a), rig.put(b), [rig.blank((1, 5120)) for _ in range(20)]
+    plan = gemmery.plan(x, w, splits=16)
+    workspace = rig.blank((plan.workspace_bytes,), np.int8)
+    results = [rig.get(plan(x, w, out=out, workspace=workspace)) for out in outs]
+    assert_close(results[0], *product(a, b))
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.sweep
+def test_selection_is_the_same_in_every_process() -> None:
+    script = (
+        "import gemmery, numpy\n"
+        "for m, n, k in [(1, 1, 1), (8, 64, 8192), (64, 64, 64), (255, 32, 4096), (1000, 1000, 1001)]:\n"
+        "    plan = gemmery.plan(numpy.empty((m, k), 'f2'), numpy.empty((n, k), 'f2').T, device='sim:gfx942')\n"
+        "    print(plan.instance.name, plan.splits)"
+    )
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "123")
+    (choices,) = {subprocess.check_output([sys.executable, "-c", script], env=each) for each in environments}
+    assert len(choices.splitlines()) == 5
+
+
+def test_groups_with_an_empty_one_between_them(rig: Rig) -> None:
+    problems = [matrices(5, 8, 64), matrices(0, 8, 0), matrices(17, 8, 32)]
+    xs, ws = ([rig.put(matrix) for matrix in side] for side in zip(*problems, strict=True))
+    outs = gemmery.grouped_gemm(xs, ws, out=[rig.blank((len(x), 8)) for x in xs], device=rig.device)
+    for problem, out in zip(problems, outs, strict=True):
+        assert_close(rig.get(out), *product(*problem))
 
 
 def test_two_million_rows(rig: Rig) -> None:

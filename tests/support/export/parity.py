@@ -174,7 +174,7 @@ def main(
     library_path: str, catalog_path: str, recorder_path: str, platform: str, count: str, planted: str = ""
 ) -> None:
     exec(planted, {})
-    warnings.filterwarnings("ignore", ".*tune again")
+    warnings.filterwarnings("ignore", "(?s).*tune again")
     recorder, library = ctypes.CDLL(recorder_path), interface.load(Path(library_path))
     recorder.recorder_take.restype = ctypes.c_char_p
     for position, card in enumerate(CARDS[platform]):

@@ -12,7 +12,7 @@ bool has_rows(const Tensor& tensor) { return std::string_view(tensor.axes).find(
 Int default_batch_stride(const Operation& operation, const Tensor& tensor, const View& view) {
   if (same(tensor.axes, "g")) return 1;
   if (operation.grouping == Grouping::packed && (has_rows(tensor) || tensor.role == Role::operand)) return 0;
-  if (tensor.rank < 2 && !tensor.is_output) return 0;
+  if ((tensor.rank < 2 && !tensor.is_output) || view.empty()) return 0;
   return std::max(multiply(magnitude(view.strides[1]), view.extents[1]),
                   multiply(magnitude(view.strides[2]), view.extents[2]));
 }

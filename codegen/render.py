@@ -1,14 +1,14 @@
 """From an instance to its self-contained source. Python decides here; the templates only select and substitute."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from importlib import resources
 from itertools import accumulate
 from typing import NamedTuple
 
 import jinja2
 
-from gemmery.codegen.constants import constants_of
+from gemmery.codegen.constants import constants_for
 from gemmery.codegen.formula import emit, emit_norm_input, reducers
 from gemmery.codegen.spec.access import MATRICES, access_of, has_lines, has_whole_runs, pieces_of, side_of
 from gemmery.codegen.spec.axes import SCHEDULES
@@ -21,9 +21,11 @@ from gemmery.codegen.spec.fit_hopper_store import box_offsets
 from gemmery.codegen.spec.geometry import Side, full_outputs_of
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.instructions import Instruction
-from gemmery.codegen.spec.operation import product_names
+from gemmery.codegen.spec.operation import AXES, Operation, product_names
 from gemmery.codegen.spec.record import Argument
 from gemmery.codegen.tile_members import matrix_member, tile_members
+
+_LAST_COLUMN = 116  # of a list, which leaves room for what closes it
 
 
 class Field(NamedTuple):
@@ -45,6 +47,12 @@ class Field(NamedTuple):
         return f"{'&' if self.is_map else ''}{owner}{self.name}"
 
 
+class Matrix(NamedTuple):
+    name: str  # in `Tile`
+    side: str  # the struct that describes it
+    shift: str  # added to a buffer's address, for the second of two weights
+
+
 class _Loader(jinja2.FileSystemLoader):
     """A plain header is included as it stands."""
 
@@ -64,13 +72,26 @@ def environment() -> jinja2.Environment:
         auto_reload=False,
     )
     made.filters |= {"cpp": lambda flag: str(flag).lower(), "expression": as_cpp, "initializer": Field.initializer}
+    made.filters["commas"] = _commas
     return made
+
+
+def _commas(items: Iterable[str], indent: int) -> str:
+    """A list that starts in column `indent`, and is broken only between its items."""
+    lines: list[str] = []
+    for item in items:
+        if lines and indent + len(f"{lines[-1]}, {item}") <= _LAST_COLUMN:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(item)
+    return f",\n{' ' * indent}".join(lines)
 
 
 def render(instance: Instance) -> str:
     geometry, operation, schedule = instance.geometry, instance.operation, SCHEDULES[instance.schedule]
     instruction, hopper = geometry.instruction, instance.pipeline == "tma"
     partial_store = "direct" if instance.store == "tma" else instance.store
+    members = list(tile_members(instance))
     context = {
         "instance": instance,
         "target": instance.target,
@@ -79,7 +100,6 @@ def render(instance: Instance) -> str:
         "instruction": instruction,
         "schedule": schedule,
         "hopper": hopper,
-        "constants": constants_of(instance),
         "dtypes": {
             instruction.a,
             instruction.b,
@@ -87,12 +107,9 @@ def render(instance: Instance) -> str:
             *(tensor.dtype for tensor in operation.tensors.values()),
         },
         "sides": [_side(instance, side) for side in (geometry.left, geometry.right)],
-        "matrices": [
-            {"name": matrix_member(instance, name), "side": side_of(geometry, name).name.capitalize()}
-            for name in MATRICES
-            if name in operation.tensors
-        ],
-        "tile_members": list(tile_members(instance)),
+        "matrices": [_matrix(instance, name) for name in MATRICES if name in operation.tensors],
+        "tile_members": members,
+        "has_panels": instance.aligned == "copied" or any(member.type.startswith("Panel") for member in members),
         "instruction_template": _instruction_template(instruction),
         "stacked": instruction.lanes.stack > 1,
         "counts_groups": counts_groups(instance),
@@ -103,7 +120,31 @@ def render(instance: Instance) -> str:
         **_epilogue(instance),
         **(_hopper(instance) if hopper else {}),
     }
-    return environment().get_template("kernel.hip.j2").render(context)
+    code = environment().get_template("kernel.hip.j2").render(context)
+    head = environment().get_template("head.j2")
+    return head.render(context, summary=_summary(operation), constants=constants_for(instance, code)) + code
+
+
+def _summary(operation: Operation) -> Iterator[str]:
+    """What is computed, in canonical terms alone, so that equal operations have equal sources."""
+    for side, factor in zip(AXES, operation.factors, strict=True):
+        if transform := operation.transform(side):
+            yield f"{side}_op({side}) = {transform.text}, rounded to {factor}"
+    a = "a_op(a)" if operation.a_op else "a"
+    for product, b in zip(product_names(operation.products), MATRICES[1:], strict=False):
+        yield f"{product} = {a} @ {f'b_op({b})' if operation.b_op else b}, summed in {operation.accumulator}"
+    if operation.scale_block:
+        m, n, k = operation.scale_block
+        yield f"with a scaled by sa in blocks of {m} x {k}, and b by sb in blocks of {k} x {n}"
+    *steps, results = operation.epilogue.split("; ")
+    yield from steps
+    yield f"{', '.join(operation.outputs)} = {results}"
+    yield f"where {', '.join(f'{name}: {tensor}' for name, tensor in operation.tensors.items())}"
+
+
+def _matrix(instance: Instance, name: str) -> Matrix:
+    side = side_of(instance.geometry, name).name.capitalize()
+    return Matrix(matrix_member(instance, name), side, f" + {side}::COPY_BYTES" if name == "b1" else "")
 
 
 def _instruction_template(instruction: Instruction) -> str:
@@ -114,8 +155,8 @@ def _instruction_template(instruction: Instruction) -> str:
 
 def _arguments(instance: Instance) -> dict[str, object]:
     operation, launch = instance.operation, instance.record.launch
-    pointers = {name: f"{tensor.dtype}*" for name, tensor in operation.tensors.items()}
-    pointers |= {name: f"const {pointers[name]}" for name in pointers.keys() - (operation.outputs | operation.inputs)}
+    pointers = {name: f"const {tensor.dtype}*" for name, tensor in operation.tensors.items()}
+    pointers |= {name: f"{out.dtype}*" for name, out in operation.outputs.items()}
     pointers |= {"offsets": "const i32*", "table": "const Group*", "workspace": "Sum*"}
 
     def fields(arguments: tuple[Argument, ...]) -> list[Field]:

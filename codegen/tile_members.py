@@ -28,7 +28,8 @@ def tile_members(instance: Instance) -> Iterator[Member]:
             value = f"p.{name} ? widen(p.{name}[g * p.{name}_g]) : p.{name}_value"
             yield Member("i32" if dtype.is_integer else "f32", name, value)
         elif name in operation.outputs or name in operation.inputs:
-            view = f"View<{dtype}, {access_of(instance, geometry, name)}>"
+            kind = "OutputView" if name in operation.outputs else "InputView"
+            view = f"{kind}<{dtype}, {access_of(instance, geometry, name)}>"
             yield Member(view, name, f"{{{_addressing(instance, name, geometry.row_axis, geometry.col_axis)}}}")
             if has_map(instance, geometry, name):
                 corner = f"{{p.{name}_map, int({geometry.row_axis}), int({geometry.col_axis}), {matrix}}}"

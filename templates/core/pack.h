@@ -1,3 +1,4 @@
+// The unsigned type that holds an element of this size.
 template <int BYTES> struct Bits { using Type = u32; };
 template <> struct Bits<2> { using Type = u16; };
 template <> struct Bits<1> { using Type = u8; };
@@ -5,7 +6,7 @@ template <> struct Bits<1> { using Type = u8; };
 // N neighbouring elements, packed into 32-bit registers.
 template <class T, int N> struct Pack {
   static constexpr int SIZE = sizeof(T), BYTES = N * SIZE, WORDS = (BYTES + 3) / 4;
-  static constexpr int NATURAL = BYTES < 16 ? BYTES : 16;
+  static constexpr int NATURAL = BYTES < 16 ? BYTES : 16;  // the alignment at which it moves fastest
   using Raw = typename Bits<SIZE>::Type;
   using Words = Vector<u32, WORDS>;
   Words words;
@@ -79,20 +80,4 @@ template <class T, int N, class Wide> DEVICE Pack<T, N> narrow_all(const Wide (&
     UNROLL for (int i = 0; i < N; ++i) pack.put(i, narrow<T>(values[i]));
   }
   return pack;
-}
-
-template <class T, int N> DEVICE f32 as_float(const Pack<T, N>& pack, int i) {
-  if constexpr (SAME<T, i8>) return widen_byte(pack.words[i / 4], i % 4);
-  else return widen(pack[i]);
-}
-
-// To the type that the instruction multiplies, which holds every value exactly.
-template <class To, class From, int N> DEVICE Pack<To, N> convert(const Pack<From, N>& from) {
-  if constexpr (SAME<To, From>) {
-    return from;
-  } else {
-    f32 values[N];
-    UNROLL for (int i = 0; i < N; ++i) values[i] = as_float(from, i);
-    return narrow_all<To>(values);
-  }
 }

@@ -10,7 +10,7 @@ using f32 = float;
 template <class To, class From> DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "");
   To to;
-  COPY_BYTES(&to, &from, sizeof to);
+  MEMCPY(&to, &from, sizeof to);
   return to;
 }
 template <class T> CONSTEXPR T lesser(T x, T y) { return y < x ? y : x; }

@@ -1,3 +1,4 @@
+// TMA's description of a tensor, which the driver fills in.
 struct alignas(128) TensorMap { u64 opaque[16]; };
 
 // Where a tile's rows of A or B start, in the coordinates of their tensor map.
@@ -14,11 +15,6 @@ DEVICE u64 l2_policy(bool streamed) {
   asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(usual));
   return streamed ? first : usual;
 }
-// Likewise the tile's corner in an output, or in an operand of the epilogue.
-struct Corner {
-  const TensorMap* map;
-  int row, col, matrix;
-};
 
 DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 // This kernel may have been started before the one ahead of it ended, so no thread touches global memory before it has
@@ -27,7 +23,7 @@ DEVICE void follow_previous_kernel() {
   allow_next_kernel();
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
-// It orders no data: a releasing arrival would wait for every store to reach L2.
+// Between blocks it orders no data: a releasing arrival would wait for every store to reach L2.
 DEVICE void sync_cluster() {
   if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   else __syncthreads();
@@ -41,7 +37,8 @@ DEVICE bool is_elected() {
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 // A map in global memory may have been rewritten since the TMA unit last cached it.
 DEVICE void acquire_map(const TensorMap* map) {
-  if constexpr (MAPS_IN_MEMORY) asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
+  if constexpr (MAPS_IN_MEMORY)
+    asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(map) : "memory");
 }
 
 // An mbarrier in shared memory. Its phase flips each time that all its arrivals, and all the bytes it expects, are in.
@@ -52,26 +49,19 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
   DEVICE void wait(u32 phase) const {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+                 "@!done bra again; }"
                  ::"r"(address), "r"(phase) : "memory");
   }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
-  // A pair that also orders what one block stored to another's shared memory.
-  DEVICE void publish_at(u32 rank) const {
-    asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at]; }"
-                 ::"r"(address), "r"(rank) : "memory");
-  }
-  DEVICE void wait_for_cluster(u32 phase) const {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-                 ::"r"(address), "r"(phase) : "memory");
-  }
   // At the same barrier in another block of the cluster.
   DEVICE void arrive_at(u32 rank) const {
     if constexpr (CLUSTER == 1) arrive();
-    else asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
+    else asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; "
+                      "mbarrier.arrive.shared::cluster.b64 _, [at]; }"
                       ::"r"(address), "r"(rank) : "memory");
   }
 };
@@ -83,9 +73,6 @@ DEVICE void load_box(u32 to, const Source& from, int inner, int outer, Barrier l
                ::"r"(to), "l"(from.map), "r"(inner), "r"(outer), "r"(from.matrix), "r"(landed.address),
                  "l"(from.policy) : "memory");
 }
-DEVICE void prefetch_box(const TensorMap* map, int inner, int outer, int matrix) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(inner), "r"(outer), "r"(matrix));
-}
 // One box into every block of the cluster, for one read from L2.
 DEVICE void multicast_box(u32 to, const Source& from, int inner, int outer, Barrier landed, u16 ranks) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -96,7 +83,9 @@ DEVICE void multicast_box(u32 to, const Source& from, int inner, int outer, Barr
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 // wgmma uses its registers behind the compiler's back. This keeps other uses on their side of a fence or a wait.
 DEVICE void hold(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void hold(i32& value) { asm volatile("" : "+r"(value)::"memory"); }

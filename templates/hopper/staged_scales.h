@@ -3,7 +3,8 @@
 template <class Grid, int EXTENT, int OFFSET> struct StagedScales {
   const f32* place;
 
-  DEVICE StagedScales(const Ring& ring) : place((const f32*)(lds + SCALES_OFFSET) + ring.index * (ROWS + COLS) + OFFSET) {}
+  DEVICE StagedScales(const Ring& ring)
+      : place((const f32*)(lds + SCALES_OFFSET) + ring.index * (ROWS + COLS) + OFFSET) {}
   DEVICE f32 at(int row, int) const { return place[Grid::IS_UNIFORM ? 0 : row]; }
   DEVICE void fill(const Grid& grid, int step, int lane) const {
     constexpr int COUNT = Grid::IS_UNIFORM ? 1 : EXTENT;

@@ -2,8 +2,10 @@
 // to the address that each lane reads. An operand that must be transposed or changed still passes through registers,
 // and so does the first K tile, which may need zeros.
 template <class Side> struct DirectLoader : Loader<Side> {
-  static constexpr bool DIRECT = Side::K_MAJOR && !Side::TRANSFORMED && SAME<typename Side::Stored, typename Side::Element>;
-  static constexpr u32 BYTES = Side::EXTENT * ROW_BYTES, ROUND = LOADERS * DIRECT_BYTES, ROUNDS = ceil_div(BYTES, ROUND);
+  static constexpr bool DIRECT =
+      Side::K_MAJOR && !Side::TRANSFORMED && SAME<typename Side::Stored, typename Side::Element>;
+  static constexpr u32 BYTES = Side::EXTENT * ROW_BYTES, ROUND = LOADERS * DIRECT_BYTES;
+  static constexpr u32 ROUNDS = ceil_div(BYTES, ROUND);
   u32 sources[ROUNDS];
 
   DEVICE DirectLoader(const Tile& tile, Panel<typename Side::Stored> panel, int last_step, u32 thread)

@@ -17,5 +17,5 @@
 #define PIN(value)
 #endif
 #define DEVICE __device__ inline __attribute__((always_inline))
-#define COPY_BYTES __builtin_memcpy
+#define MEMCPY __builtin_memcpy
 #define CONSTEXPR constexpr

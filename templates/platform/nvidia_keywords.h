@@ -1,6 +1,7 @@
 #define UNROLL _Pragma("unroll")
+// Hints for AMD's register allocation, which ptxas has no use for.
 #define HIDE(value)
 #define PIN(value)
 #define DEVICE __device__ __forceinline__
-#define COPY_BYTES memcpy
+#define MEMCPY memcpy
 #define CONSTEXPR __host__ __device__ constexpr

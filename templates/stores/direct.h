@@ -1,4 +1,5 @@
-// Each lane stores the runs that it holds.
+// Each lane stores the runs that it holds. The sink is the Output, or the Partial of a tile that another kernel
+// finishes.
 template <class Sink> DEVICE void store_direct(const Sums& sums, const Wave& wave, const Sink& sink) {
   constexpr int RUNS = ATOM_ROWS * ATOM_COLS / WAVE / RUN;
   UNROLL for (int i = 0; i < ROW_ATOMS; ++i)

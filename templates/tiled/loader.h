@@ -1,7 +1,7 @@
 // A place in the K loop. K is walked backwards, so the one tile that can be ragged comes first and only it is masked.
 template <class T> struct Cursor {
   Panel<T> panel;
-  i64 position;
+  i64 position;  // along K
   int depth;  // of the first tile
 
   DEVICE Cursor(Panel<T> whole, i64 k, int last_step) : panel(whole), position(i64(last_step) * TILE_K) {
@@ -34,7 +34,9 @@ template <class T> struct Cursor {
 // Element `i` of as many packs as fill a register.
 template <class T, int N> DEVICE u32 column(const Pack<T, N>* packs, u32 i) {
   const auto word = [&](int pack) { return u32(packs[pack].words[i * sizeof(T) / 4]); };
-  const auto halves = [](u32 x, u32 y, u32 half) { return pick_bytes(x, y, 2 * half, 2 * half + 1, 2 * half + 4, 2 * half + 5); };
+  const auto halves = [](u32 x, u32 y, u32 half) {
+    return pick_bytes(x, y, 2 * half, 2 * half + 1, 2 * half + 4, 2 * half + 5);
+  };
   if constexpr (sizeof(T) == 4) {
     return word(0);
   } else if constexpr (sizeof(T) == 2) {
@@ -42,7 +44,9 @@ template <class T, int N> DEVICE u32 column(const Pack<T, N>* packs, u32 i) {
   } else {
     // Zipping two columns at a time lets neighbouring calls share the first round.
     const u32 even = i % 4 / 2 * 2;
-    const auto zip = [&](int pack) { return pick_bytes(word(pack), word(pack + 1), even, even + 4, even + 1, even + 5); };
+    const auto zip = [&](int pack) {
+      return pick_bytes(word(pack), word(pack + 1), even, even + 4, even + 1, even + 5);
+    };
     return halves(zip(0), zip(2), i % 2);
   }
 }
@@ -52,8 +56,10 @@ template <class T, int N> DEVICE u32 column(const Pack<T, N>* packs, u32 i) {
 template <class Side> struct Loader {
   using Stored = typename Side::Stored;
   using Element = typename Side::Element;
+  // A K tile is cut into PIECES, of which each thread takes one in each of PASSES.
   static constexpr u32 SPAN = Side::SPAN, DEPTH = Side::DEPTH, ABREAST = Side::ABREAST, ALONG_K = TILE_K / DEPTH;
   static constexpr u32 PIECES = Side::EXTENT / SPAN * ALONG_K, PASSES = ceil_div<u32>(PIECES, LOADERS);
+  // A piece arrives in LOADS loads of WIDTH elements, and goes to LDS WRITE elements at a time.
   static constexpr u32 WIDTH = 16 / sizeof(Stored), LOADS = SPAN * DEPTH / WIDTH;
   static constexpr u32 WRITE = STACKED ? 1 : lesser<u32>(DEPTH, 16 / sizeof(Element));
   static constexpr int GLOBAL_LOADS = PASSES * LOADS, LDS_WRITES = PASSES * SPAN * DEPTH / WRITE;
@@ -84,6 +90,7 @@ template <class Side> struct Loader {
     }
   }
 
+  // From global memory to registers.
   template <bool FIRST> DEVICE void fetch() {
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass)
       UNROLL for (u32 i = 0; i < LOADS; ++i) {
@@ -106,13 +113,15 @@ template <class Side> struct Loader {
     }
   }
 
+  // From registers to LDS.
   DEVICE void stash(char* buffer) {
     u32 first_row = row_of(thread);
     if constexpr (SPAN == 16) PIN(first_row);  // sixteen swizzled addresses are cheaper to work out than to keep
     UNROLL for (u32 pass = 0; pass < PASSES; ++pass) {
       if (!has(pass)) continue;
       const auto place = [&](u32 r, u32 depth) {
-        return buffer + lds_offset<Side>(first_row / SPAN * SPAN, row_of(pass * LOADERS) + r, (k(pass) + depth) * sizeof(Element));
+        return buffer + lds_offset<Side>(first_row / SPAN * SPAN, row_of(pass * LOADERS) + r,
+                                         (k(pass) + depth) * sizeof(Element));
       };
       Pack<Element, WIDTH> ready[LOADS];
       UNROLL for (u32 i = 0; i < LOADS; ++i) ready[i] = prepared(pass, i);
@@ -131,6 +140,6 @@ template <class Side> struct Loader {
           }
       }
     }
-    cursor.depth = TILE_K;
+    cursor.depth = TILE_K;  // every later tile is whole
   }
 };

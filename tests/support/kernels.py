@@ -13,7 +13,7 @@ from gemmery.settings import Settings
 def instance(target="gfx942", dtypes="f16", layout="rcr", epilogue=None, grouping="none", **choices):
     usual = {"instruction": "mfma", "pipeline": "prefetch", "store": "shuffle", "tile": (128, 128, 64)}
     operation = define(*parse_dtypes(dtypes), layout, epilogue, grouping=grouping)
-    return Instance(target=find_target(target), operation=operation, **usual | choices)
+    return Instance(target=find_target(target), **{"operation": operation} | usual | choices)
 
 
 def built(one):

@@ -20,9 +20,17 @@ _ADDRESSES_KEPT = 8  # for each tensor map: as a rule, only some of a call's arr
 
 def _address(text: str, planned: Values) -> Evaluator:
     """A tensor map's address, from a call's live values."""
-    if text.isidentifier():
+    if text.isidentifier() and text in planned:
         return evaluator(text)
     return lambda live: evaluate(text, {"workspace": 0, **planned, **live})
+
+
+def _within(text: str, values: Values, least: int, bits: int) -> int:
+    """An instance's rules keep its values in range, unless its record is damaged."""
+    value: int = evaluate(text, values)
+    if not least <= value < 2**bits:
+        raise GemmeryError(f"{text!r} is {value}, which cannot be launched; rebuild the catalog that holds it")
+    return value
 
 
 class _Packer:
@@ -37,7 +45,9 @@ class _Packer:
         for position, (argument, offset) in enumerate(zip(arguments, self.offsets, strict=True)):
             layout += f"{offset - struct.calcsize(layout)}x{_FORMATS[argument.type]}"
             if box := argument.map:
-                sizes, strides = (tuple(evaluate(text, values) for text in part) for part in (box.sizes, box.strides))
+                sizes, strides = (
+                    tuple(_within(text, values, 0, 63) for text in part) for part in (box.sizes, box.strides)
+                )
                 tensor_map = TensorMap(box.element_bytes, sizes, strides, box.box, box.swizzle_bytes)
                 if all(sizes):  # an empty tensor has no valid map, and no tile reads it
                     encode = lru_cache(_ADDRESSES_KEPT)(partial(device.encode, tensor_map))
@@ -47,7 +57,8 @@ class _Packer:
                 self._live.append((position, argument.value))
                 self._fixed.append(0)
             else:
-                self._fixed.append(evaluate(argument.value, values))
+                bits = 8 * ARGUMENT_BYTES[argument.type] - 1
+                self._fixed.append(_within(argument.value, values, -(2**bits), bits))
         self._pack = struct.Struct(layout).pack
 
     def pack(self, live: Live) -> bytes:
@@ -83,14 +94,14 @@ class Runner:
             values[name] = evaluate(text, values)
 
         self.splits = values["splits"]
-        self._scratch_bytes = evaluate(launch.workspace, values)
+        self._scratch_bytes = _within(launch.workspace, values, 0, 63)
         self._zeroed = launch.zeroed and self._scratch_bytes > 0
         needed = self._scratch_bytes + sum(row.size for row in self._rows)
         self.workspace_bytes = needed and needed + _WORKSPACE_ALIGNMENT  # so that any address will do
         self._arguments = _Packer(device, launch.arguments, values)
         self._launchers = []
         for step in launch.steps:
-            if blocks := evaluate(step.blocks, values):
+            if blocks := _within(step.blocks, values, 0, 31):
                 dispatch = Dispatch(
                     step.kernel, blocks, step.threads, step.dynamic_lds, self._arguments.offsets, step.overlap
                 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from gemmery.codegen.spec.tunings import Sizes, Tuned
@@ -43,11 +44,11 @@ class Results:
     def __init__(self, results: Sequence[Tuned], names: set[str]) -> None:
         self._names = names
         self._by_sizes: dict[tuple[Sizes, ...], list[Tuned]] = {}
-        self._by_weights: dict[tuple[int, int], list[Tuned]] = {}
+        self._by_octaves: dict[tuple[int, ...], list[Tuned]] = {}
         for result in sorted(results):
             self._by_sizes.setdefault(result.sizes, []).append(result)
             if len(result.sizes) == 1 and result.instance in names:
-                self._by_weights.setdefault(result.sizes[0][1:3], []).append(result)
+                self._by_octaves.setdefault(_octaves(result.sizes[0]), []).append(result)
 
     def find(self, request: Request) -> Found:
         """The result for this card and problem, or else the nearest from a card with as many units."""
@@ -70,13 +71,18 @@ class Results:
 
     def _nearest(self, sizes: Sizes, units: int, alignment: Alignment) -> Tuned | None:
         near = []
-        for (n, k), results in self._by_weights.items():
-            if _apart(n, sizes[1]) <= NEAR and _apart(k, sizes[2]) <= NEAR:
-                for result in results:
-                    ratios = list(map(_apart, result.sizes[0], sizes))
-                    if result.units == units and result.alignment == alignment and max(ratios) <= NEAR:
-                        near.append((math.prod(ratios), result))
+        reach = math.ceil(math.log2(NEAR))
+        for octaves in product(*(range(octave - reach, octave + reach + 1) for octave in _octaves(sizes))):
+            for result in self._by_octaves.get(octaves, ()):
+                ratios = list(map(_apart, result.sizes[0], sizes))
+                if result.units == units and result.alignment == alignment and max(ratios) <= NEAR:
+                    near.append((math.prod(ratios), result))
         return min(near)[1] if near else None
+
+
+def _octaves(sizes: Sizes) -> tuple[int, ...]:
+    """Of M, N and K. Sizes that are near each other lie in neighbouring ones, so no other result need be looked at."""
+    return tuple(max(int(size), 1).bit_length() for size in sizes[:3])
 
 
 def _apart(one: int, other: int) -> float:

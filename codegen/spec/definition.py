@@ -38,7 +38,7 @@ def parse_layout(layout: object) -> str:
 
 def parse_dtypes(dtypes: object) -> tuple[DType, DType]:
     """A's and B's types from one dtype, `"f16 x i8"` or a pair."""
-    parts = re.split(r"\s*[xX*,]\s*", dtypes) if isinstance(dtypes, str) else dtypes
+    parts = re.split("[xX*,]", dtypes) if isinstance(dtypes, str) else dtypes
     if not isinstance(parts, list | tuple):
         parts = [parts]
     if len(parts) not in (1, 2):

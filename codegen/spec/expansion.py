@@ -59,8 +59,8 @@ def expand(specs: Iterable[Spec], target: Target) -> Expansion:
             raise GemmeryError(f"the spec has no instance for {target.name}: {next(iter(part.dropped))}")
         if spec.compact:
             part.instances = {one.name: one for one in _three_sizes(part.instances.values())}
-        whole.instances = part.instances | whole.instances
-        whole.dropped += part.dropped
+        whole.instances |= {name: one for name, one in part.instances.items() if name not in whole.instances}
+        whole.dropped.update(part.dropped)
         operations |= dict.fromkeys(instance.operation for instance in part.instances.values())
     covered = {one.operation for one in whole.instances.values() if one.aligned == "none" and one.schedule == "tiles"}
     for operation in operations.keys() - covered:

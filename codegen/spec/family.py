@@ -1,10 +1,12 @@
 """`Spec`, the model of a family of instances, and the TOML files that hold specs."""
 
+import math
 import re
+import reprlib
 import tomllib
 from collections.abc import Callable, Mapping
 from importlib import resources
-from itertools import product
+from itertools import islice, product
 from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -30,12 +32,17 @@ from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import TARGETS, Target, find_target
 
 T = TypeVar("T")
+MAX_COMBINATIONS = 10_000  # of the values that one spec lists
 
 
 def _listed(value: object) -> object:
     if isinstance(value, list | tuple | set | range) and not value:
         raise ValueError("is empty; give a value, or leave it out")
-    return tuple(value) if isinstance(value, list | tuple | set | range) else (value,)
+    if not isinstance(value, list | tuple | set | range):
+        return (value,)
+    if len(values := tuple(islice(value, MAX_COMBINATIONS + 1))) > MAX_COMBINATIONS:
+        raise ValueError(f"has more than {MAX_COMBINATIONS} values; list fewer")
+    return values
 
 
 def _listed_shapes(value: object) -> object:
@@ -132,6 +139,18 @@ class Spec(BaseModel):
             raise GemmeryError(f"the spec is wrong: {explain(error)}") from None
 
     @model_validator(mode="after")
+    def _is_within_the_limit(self) -> Self:
+        """It comes first, since the next check makes every operation."""
+        counts = {name: len(values) for name, values in self if isinstance(values, tuple) and name != "targets"}
+        if (total := math.prod(filter(None, counts.values()))) > MAX_COMBINATIONS:
+            factors = " x ".join(f"{count} {name}" for name, count in counts.items() if count > 1)
+            raise ValueError(
+                f"it has {total} combinations ({factors}), and the limit is {MAX_COMBINATIONS}; list fewer values, "
+                "or split it into several specs"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _operations_exist(self) -> Self:
         try:
             used = {name for operation in self.operations() for name in operation.given_names.values()}
@@ -179,9 +198,13 @@ def explain(error: ValidationError) -> str:
         return f"{field} is missing; add it, as in {field} = 'f16'"
     if first["type"] == "value_error":
         return f"{field}: {first['msg'].removeprefix('Value error, ')}"
+    try:
+        given = reprlib.repr(first["input"])
+    except ValueError:  # Python prints no integer of over 4,300 digits
+        given = "the number"
     if first["type"] in ("missing", "too_long", "tuple_type"):
-        return f"{field}: {first['input']!r} is not {'[m, n, k]' if field.startswith(('tile', 'scale')) else '[m, n]'}"
-    return f"{field}: {first['input']!r} is wrong; {first['msg'][0].lower()}{first['msg'][1:]}"
+        return f"{field}: {given} is not {'[m, n, k]' if field.startswith(('tile', 'scale')) else '[m, n]'}"
+    return f"{field}: {given} is wrong; {first['msg'][0].lower()}{first['msg'][1:]}"
 
 
 def read_specs(path: Path) -> list[Spec]:
@@ -198,6 +221,10 @@ def read_specs(path: Path) -> list[Spec]:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1] if place else ""
         raise GemmeryError(f"{path} is not valid TOML: {error}{line and f'; mend {line!a}'}") from None
+    except RecursionError:
+        raise GemmeryError(f"{path} nests too deep; a spec's lists go two deep at most") from None
+    except ValueError as error:
+        raise GemmeryError(f"cannot read {path}: {str(error).partition(';')[0]}") from None
     tables = document.pop("spec", [])
     tables = [tables] if isinstance(tables, dict) else tables
     if document or not tables or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):

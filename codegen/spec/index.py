@@ -17,12 +17,13 @@ from gemmery.codegen.spec.axes import PIPELINES, SCHEDULES
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import Operand, Operation, Transform
-from gemmery.codegen.spec.record import Argument, Build, Launch, Map, Record, Rule, Step
+from gemmery.codegen.spec.record import ARGUMENT_BYTES, Argument, Build, Launch, Map, Record, Rule, Step
 
 T = TypeVar("T")
 FamilyKey = tuple[str, str]  # a target, and an operation's slug
 FORMAT = 1
 INDEX = "index.json"
+_LARGEST = 2**31 - 1  # of any number in a record
 _LISTS = ("definitions", "arguments", "row", "steps")
 _OWN = ("name", "target", "operation", "rules", "launch", "build")
 _DESIGN = tuple(field.name for field in fields(Record) if field.name not in _OWN)
@@ -134,6 +135,9 @@ class Index:
         }
         launch = Launch(**stored | lists)
         _check((launch.tiles, launch.workspace), tuple[str, str])
+        _check(launch.zeroed, bool)
+        if not launch.arguments or all(step.kernel != "gemm" for step in launch.steps):
+            raise ValueError("a launch is incomplete")
         return launch
 
 
@@ -170,7 +174,17 @@ def _operation(stored: Any) -> Operation:
 
 def _argument(stored: Any) -> Argument:
     name, kind, value, box = stored
-    return Argument(name, kind, value, box and Map(*_tuples(box)))
+    if kind not in ARGUMENT_BYTES or (kind == "map") != bool(box):
+        raise ValueError(f"the argument {name!r} has an impossible type")
+    return Argument(name, kind, value, _map(box) if box else None)
+
+
+def _map(stored: Any) -> Map:
+    made = Map(*_tuples(stored))
+    ranks = {len(made.sizes), len(made.box), len(made.strides) + 1}
+    if len(ranks) > 1 or made.element_bytes not in (1, 2, 4) or made.swizzle_bytes not in (0, 32, 64, 128):
+        raise ValueError("a tensor map is impossible")
+    return made
 
 
 def _checked(part: T) -> T:
@@ -184,7 +198,11 @@ def _check(value: Any, hint: Any) -> None:
     """Raises unless the value is of the annotated type, all the way down. Pydantic is too slow to import here."""
     if type(value) is not hint and not isinstance(hint, UnionType) and type(value) is not get_origin(hint):
         raise TypeError(f"{value!r} is of the wrong type")
-    if isinstance(hint, UnionType):
+    if hint is int and not 0 <= value <= _LARGEST:
+        raise ValueError("a number is out of range")
+    if hint is str:
+        value.encode()  # JSON can spell half of a surrogate pair, which nothing can print
+    elif isinstance(hint, UnionType):
         if value is not None:
             _check(value, get_args(hint)[0])
     elif type(value) is tuple:

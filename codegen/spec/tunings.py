@@ -65,6 +65,9 @@ def _result(stored: Any) -> Tuned:
         str(stored.target), str(stored.model), int(stored.units), str(stored.operation), sizes, (a, b, others),
         str(stored.instance), int(stored.splits), float(stored.seconds), bool(stored.exhaustive),
     )  # fmt: skip
-    if not sizes or min(map(min, sizes)) < 0 or result.splits < 1 or not 0 < result.seconds < math.inf:
+    "".join((result.target, result.model, result.operation, result.instance)).encode()  # refuses half a surrogate pair
+    counts = (result.units, result.splits, *result.alignment)
+    in_range = all(0 < count < 2**31 for count in counts) and all(0 <= size < 2**63 for one in sizes for size in one)
+    if not sizes or not in_range or not 0 < result.seconds < math.inf:
         raise ValueError(f"the result for {result.instance} is impossible")
     return result

@@ -42,7 +42,8 @@ def read_yaml(entry: str) -> Call:
         raise GemmeryError(f"the entry is not valid YAML ({reason}); mend or remove it") from None
     if not isinstance(fields, dict) or not fields.keys() & {"function", "rocblas_function"}:
         raise PassedOver("with no GEMM")
-    return _call({str(name): str(value) for name, value in fields.items()})
+    # No argument is a list or a mapping, and through aliases a short one can be vast when it is written out.
+    return _call({name: value if isinstance(value, str) else "[...]" for name, value in fields.items()})
 
 
 def _call(given: Call) -> Call:

@@ -20,18 +20,25 @@ _FIELDS = re.compile(r"\s+(?:[^\s-]|$)")
 
 def entries(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Each entry, with its first line's number. A command goes on after a backslash, and YAML while it is indented."""
-    start, parts = 0, list[str]()
-    for number, line in enumerate(lines, 1):
-        if parts and parts[-1].rstrip().endswith("\\"):
-            parts[-1] = f"{parts[-1].rstrip()[:-1]} {line}"
-        elif parts and _FIELDS.match(line) and _ITEM.match(parts[0]):
+    start, parts, is_item = 0, list[str](), False
+    for number, line in _continued(lines):
+        if is_item and _FIELDS.match(line):
             parts.append(line)
         else:
             if parts:
                 yield start, "\n".join(parts)
-            start, parts = number, [line]
+            start, parts, is_item = number, [line], bool(_ITEM.match(line))
     if parts:
         yield start, "\n".join(parts)
+
+
+def _continued(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    numbered = enumerate(lines, 1)
+    for start, line in numbered:
+        parts = [line]
+        while parts[-1].rstrip().endswith("\\") and (more := next(numbered, None)):
+            parts[-1:] = parts[-1].rstrip()[:-1], more[1]
+        yield start, " ".join(parts)
 
 
 def reader_of(entry: str) -> Callable[[str], Call] | None:

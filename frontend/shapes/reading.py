@@ -28,11 +28,11 @@ def read_shapes(
         m: The values of M where the file gives none: numbers, or text such as "1..8192" and "1,16,64".
         dtype: A's and B's type where a table gives none, or in place of a model's own.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise GemmeryError(f"{path!r} is no file of shapes; give a path")
     ms, dtypes = None if m is None else parse_ms(m), None if dtype is None else parse_dtypes(dtype)
     defaults = Defaults(whole("tp", tp, 1), ms, dtypes)
-    file = Path(path).expanduser()
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
     try:
         file = file / "config.json" if file.is_dir() else file
         # A log also holds whatever else the program printed, in any encoding.

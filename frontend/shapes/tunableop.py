@@ -6,9 +6,10 @@ from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.shapes.blas import Call
 from gemmery.shapes.shape import PassedOver
 
-MARK = re.compile(r"\b\w+TunableOp_[^\s,;]+_[NTC]{2}\b|^\W*(?:\w+TunableOp_|Validator\b)")
+# The types are bounded so that the search stays linear in a line's length.
+MARK = re.compile(r"\wTunableOp_[^\s,;]{1,200}_[NTC]{2}\b|^\W*(?:\w+TunableOp_|Validator\b)")
 _LINE = re.compile(
-    r"""\b(?P<op>[A-Za-z]+)TunableOp_(?P<types>[^\s,;]+)_[NTC]{2} [\s,;"']+
+    r"""\b(?P<op>[A-Za-z]+)TunableOp_(?P<types>[^\s,;]{1,200})_[NTC]{2} [\s,;"']+
     (?P<transa>[ntcNTC])(?P<transb>[ntcNTC]) _(?P<m>\d+) _(?P<n>\d+) _(?P<k>\d+)
     (?:_B_(?P<batch_count>\d+))?
     (?:_ld_(?P<lda>\d+)_(?P<ldb>\d+)_(?P<ldc>\d+))?

@@ -14,7 +14,7 @@ from gemmery.runtime.request import Request, Values
 
 Live = Mapping[str, float]  # what may change from call to call: addresses, and scalars that go by value
 _FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f", "map": "128s"}
-_WORKSPACE_ALIGNMENT = 128
+WORKSPACE_ALIGNMENT = 128
 _ADDRESSES_KEPT = 8  # for each tensor map: as a rule, only some of a call's arrays have moved since the last
 
 
@@ -97,7 +97,7 @@ class Runner:
         self._scratch_bytes = _within(launch.workspace, values, 0, 63)
         self._zeroed = launch.zeroed and self._scratch_bytes > 0
         needed = self._scratch_bytes + sum(row.size for row in self._rows)
-        self.workspace_bytes = needed and needed + _WORKSPACE_ALIGNMENT  # so that any address will do
+        self.workspace_bytes = needed and needed + WORKSPACE_ALIGNMENT  # so that any address will do
         self._arguments = _Packer(device, launch.arguments, values)
         self._launchers = []
         for step in launch.steps:
@@ -109,19 +109,19 @@ class Runner:
 
     def __call__(self, groups: Sequence[Live], workspace: int, stream: int) -> None:
         if self._rows:
-            self._write_table(round_up(workspace, _WORKSPACE_ALIGNMENT) + self._scratch_bytes, groups, stream)
+            self._write_table(round_up(workspace, WORKSPACE_ALIGNMENT) + self._scratch_bytes, groups, stream)
         self.launch(self.pack(groups[0], workspace), workspace, stream)
 
     def pack(self, live: Live, workspace: int) -> bytes:
         if self.workspace_bytes:
-            workspace = round_up(workspace, _WORKSPACE_ALIGNMENT)
+            workspace = round_up(workspace, WORKSPACE_ALIGNMENT)
             live = {**live, "workspace": workspace, "table": workspace + self._scratch_bytes}
         return self._arguments.pack(live)
 
     def launch(self, arguments: bytes, workspace: int, stream: int) -> None:
         """`arguments` were packed for this workspace."""
         if self._zeroed:
-            self._device.fill(round_up(workspace, _WORKSPACE_ALIGNMENT), 0, self._scratch_bytes, stream)
+            self._device.fill(round_up(workspace, WORKSPACE_ALIGNMENT), 0, self._scratch_bytes, stream)
         for launcher in self._launchers:
             launcher(arguments, stream)
 

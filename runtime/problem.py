@@ -13,7 +13,7 @@ from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.request import Request, check_schedule, check_schedule_limit, extents, tensor_values
 
 _OPERATIONS_KEPT = 1024
-_MOST_WORK = 2**112  # multiply-adds; the cost model takes a time's eighth power, which must not overflow
+MOST_WORK = 2**112  # multiply-adds; the cost model takes a time's eighth power, which must not overflow
 _operations: dict[str, Operation] = {}
 
 
@@ -60,7 +60,7 @@ class Problem:
             if not isinstance(value, Integral) or int(value) < least:
                 raise GemmeryError(f"{name} is {value!r}; give a whole number from {least} up")
             object.__setattr__(self, name, int(value))
-        if math.prod(size or 1 for size in (self.m, self.n, self.k, self.groups or self.batch)) > _MOST_WORK:
+        if math.prod(size or 1 for size in (self.m, self.n, self.k, self.groups or self.batch)) > MOST_WORK:
             raise GemmeryError("the problem is larger than any memory; check M, N, K and the batch")
         if self.alignment & (self.alignment - 1):
             raise GemmeryError(f"alignment is {self.alignment}; give a power of two, in bytes")

@@ -69,13 +69,13 @@ def _model() -> dict[str, object]:
         "thresholds": {
             "MOST_SPLITS": work.MOST_SPLITS,
             "CACHE_LINE": work.CACHE_LINE,
-            "MOST_WORK": float(problem._MOST_WORK),
+            "MOST_WORK": float(problem.MOST_WORK),
             "NEAR": tuned.NEAR,
             "NEAR_SLACK": selection.NEAR_SLACK,
         },
         "variables": VARIABLES,
         "tensor_variables": TENSOR_VARIABLES,
-        "workspace_alignment": launch._WORKSPACE_ALIGNMENT,
+        "workspace_alignment": launch.WORKSPACE_ALIGNMENT,
         "suffixed_targets": tuple(name for name in TARGETS if name.startswith("sm_") and name.endswith("a")),
     }
 

@@ -28,7 +28,7 @@ PLANTS = {
     "c = cost.constants_for('nvidia'); "
     "selection.constants_for = lambda _: c._replace(launch=math.nextafter(c.launch, 0))",
     "the reach of tuning": "from gemmery.runtime import tuned; tuned.NEAR = 1.2",
-    "where the workspace starts": "from gemmery.runtime import launch; launch._WORKSPACE_ALIGNMENT = 256",
+    "where the workspace starts": "from gemmery.runtime import launch; launch.WORKSPACE_ALIGNMENT = 256",
 }
 
 

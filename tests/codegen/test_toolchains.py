@@ -1,9 +1,10 @@
 """The compilers: which is picked, what they build, and how they fail."""
 
 import io
+import os
 import re
+import select
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -181,11 +182,19 @@ def test_death_by_signal_is_a_compile_error(tmp_path: Path) -> None:
 
 def test_a_hang_ends_the_compiler_and_its_children(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(process, "TIMEOUT_SECONDS", 0.5)
-    started = time.monotonic()
-    with pytest.raises(CompileError, match=r"cc did not finish in 0\.5 s") as caught:
-        process.run([str(script(tmp_path / "cc", "echo working; sleep 60 & wait"))], tmp_path)
-    assert caught.value.log == "working\n"
-    assert time.monotonic() - started < 30  # a surviving child would hold the pipe open
+    os.mkfifo(tmp_path / "alive")
+    with os.fdopen(os.open(tmp_path / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb") as alive:
+        with pytest.raises(CompileError, match=r"cc did not finish in 0\.5 s") as caught:
+            process.run([str(script(tmp_path / "cc", "echo working; sleep 60 > alive & wait"))], tmp_path)
+        assert caught.value.log == "working\n"
+        assert select.select([alive], [], [], 20)[0]  # a surviving child would hold the pipe open
+
+
+def test_a_hang_does_not_wait_for_a_child_that_left_the_group(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(process, "TIMEOUT_SECONDS", 0.5)
+    with pytest.raises(CompileError, match="did not finish"):
+        process.run([str(script(tmp_path / "cc", "setsid sh -c 'sleep 10; touch ended' & wait"))], tmp_path)
+    assert not (tmp_path / "ended").exists()
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "sm_90a"])

@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.errors import GemmeryError, unknown
-from gemmery.codegen.spec.expansion import Expansion, expand, given_axes
+from gemmery.codegen.spec.expansion import Expansion, combinations, completed, given_axes, merged
 from gemmery.codegen.spec.family import Spec, read_specs, shipped_families
 from gemmery.codegen.spec.targets import Target, find_target
 from gemmery.demands import borrowed, demands_of, slimmed
@@ -22,6 +22,13 @@ from gemmery.shapes.values import parse_ms
 
 Source = Spec | str | os.PathLike[str]
 Wanted = Problem | Shape | str | os.PathLike[str]
+Note = Callable[[str], object]  # hears of what the user should be warned of
+
+
+class _Family(NamedTuple):
+    label: str  # its name in warnings
+    specs: list[Spec]
+    shipped: bool
 
 
 def build(
@@ -41,7 +48,8 @@ def build(
 ) -> Catalog:
     """Compile families of instances into the catalog at `out`, which keeps what it has.
 
-    Combinations in your own specs that cannot work are dropped, with a warning that gives the reasons.
+    Combinations in your own specs that cannot work are dropped, with a warning that gives the reasons. A tile that no
+    matrix instruction can take is warned of too.
 
     Args:
         specs: Specs, TOML files and names of shipped families, or "all". Left out, the family "default", or with
@@ -64,21 +72,23 @@ def build(
     if shapes is None:
         if (tp, m, dtype, candidates, compute_units) != (1, None, None, 1, None):
             raise GemmeryError("tp, m, dtype, candidates and compute_units apply to shapes; give shapes too")
-        expansions = expand_all(sources, targets)
+        expansions = expand_all(sources, targets, notes.append)
     else:
         wanted = list(_read(_listed(shapes), tp, None if m is None else parse_ms(m), dtype, notes.append))
         expansions = expand_for(wanted, sources, targets, candidates, compute_units, notes.append)
-    for message in (*notes, *dropped_requests(sources, expansions)):
+    for message in notes:
         warnings.warn(message, stacklevel=2)
     instances = [one for family in expansions.values() for one in family.instances.values()]
     build_instances(instances, folder, compiler, jobs, ray=ray).raise_failures()
     return Catalog(out)
 
 
-def expand_all(sources: Source | Iterable[Source], targets: str | Iterable[str]) -> dict[str, Expansion]:
+def expand_all(
+    sources: Source | Iterable[Source], targets: str | Iterable[str], note: Note = lambda _: None
+) -> dict[str, Expansion]:
     """Each target's instances."""
-    specs = [spec for source in _listed(sources) or ["default"] for spec in _specs(source)]
-    return {target.name: _expand(specs, target) for target in _targets(targets)}
+    families = _families(_listed(sources) or ["default"])
+    return {target.name: _expand(families, target, note) for target in _targets(targets)}
 
 
 def expand_for(
@@ -87,22 +97,22 @@ def expand_for(
     targets: str | Iterable[str],
     candidates: int,
     compute_units: int | None,
-    note: Callable[[str], object],
+    note: Note,
 ) -> dict[str, Expansion]:
-    """Each target's instances that these shapes need. `note` hears of the specs' operations that are left out."""
+    """Each target's instances that these shapes need."""
     if not wanted:
         raise GemmeryError("there are no shapes to build for; give a file that names at least one GEMM")
-    specs = [(spec, not _is_shipped(source)) for source in sources for spec in _specs(source)]
+    families = _families(sources)
     given = _listed(() if targets is None else targets)
     expansions = {}
     for target, units in _targets(given or [one.target for one in wanted if isinstance(one, Problem)]).items():
         own = [one for one in wanted if given or isinstance(one, Shape) or find_target(one.target) == target]
         named = demands_of(own, target, units if compute_units is None else compute_units)
-        offered = _expand([spec for spec, _ in specs], target) if specs else Expansion()
+        offered = _expand(families, target, note) if families else Expansion()
         operations, demands = {one.operation for one in offered.instances.values()}, dict(named)
-        for spec, insist in specs:
-            if spec.applies_to(target):
-                demands |= borrowed([one for one in spec.operations() if one in operations], named, insist)
+        for _, specs, shipped in families:
+            for spec in (spec for spec in specs if spec.applies_to(target)):
+                demands |= borrowed([one for one in spec.operations() if one in operations], named, not shipped)
         if unused := sorted(map(str, operations - demands.keys())):
             note(
                 f"no shape has the types and layout of {len(unused)} of the specs' {len(operations)} operations on "
@@ -121,15 +131,23 @@ def _targets(targets: str | Iterable[str] | None) -> dict[Target, int | None]:
     return {device.target: device.compute_units for device in devices}
 
 
-def _expand(specs: Iterable[Spec], target: Target) -> Expansion:
-    if not (expansion := expand(specs, target)).instances:
+def _expand(families: Iterable[_Family], target: Target, note: Note) -> Expansion:
+    parts = []
+    for label, specs, shipped in families:
+        found = [(spec, combinations(spec, target)) for spec in specs]
+        parts += [part for _, part in found]
+        # Shipped families and default spaces drop combinations by design.
+        chosen = merged(part for spec, part in found if not shipped and given_axes(spec))
+        if chosen.dropped:
+            note(f"{label} on {target.name}: {chosen.describe_dropped()}")
+        for warning in chosen.slow.values():
+            note(f"{label} on {target.name}: {warning}")
+    if not (whole := merged(parts)).instances:
         raise GemmeryError(f"no spec applies to {target.name}; add it to a spec's `targets`, or build for another")
-    return expansion
+    return completed(whole, target)
 
 
-def _read(
-    wanted: Iterable[object], tp: int, ms: Ms | None, dtype: object, note: Callable[[str], object]
-) -> Iterator[Shape | Problem]:
+def _read(wanted: Iterable[object], tp: int, ms: Ms | None, dtype: object, note: Note) -> Iterator[Shape | Problem]:
     for one in wanted:
         if isinstance(one, Shape | Problem):
             yield one
@@ -142,18 +160,12 @@ def _read(
             raise GemmeryError(f"{one!r} is no shape; give a file's path or a gemmery.Problem")
 
 
-def dropped_requests(sources: Sequence[Source], targets: Iterable[str]) -> Iterator[str]:
-    """What cannot be built of what the user chose. Shipped families and default spaces drop combinations by design."""
-    for target in targets:
-        for number, source in enumerate(sources, 1):
-            chosen = [] if _is_shipped(source) else [spec for spec in _specs(source) if given_axes(spec)]
-            if (expansion := expand(chosen, find_target(target))).dropped:
-                label = f"spec {number}" if isinstance(source, Spec) else source
-                yield f"{label} on {target}: {expansion.describe_dropped()}"
-
-
-def _is_shipped(source: Source) -> bool:
-    return source in ("all", *shipped_families())
+def _families(sources: Iterable[Source]) -> list[_Family]:
+    shipped = ("all", *shipped_families())
+    return [
+        _Family(f"spec {number}" if isinstance(source, Spec) else str(source), _specs(source), source in shipped)
+        for number, source in enumerate(sources, 1)
+    ]
 
 
 def _listed(value: object) -> list[Any]:

@@ -86,6 +86,14 @@ def transform_names(side: str, text: str | None) -> tuple[str, ...]:
     return tuple(name for name in _free_names(text) if name != side) if text else ()
 
 
+def operand_keys(epilogue: str | None, a_op: str | None, b_op: str | None) -> set[str]:
+    """The keys of `operands` that these formulas read."""
+    keys = set(operand_names(epilogue))
+    for side, text in (("a", a_op), ("b", b_op)):
+        keys |= {key for name in transform_names(side, text) for key in (name, f"{side}_op:{name}")}
+    return keys
+
+
 def define(
     a: DType,
     b: DType,
@@ -103,8 +111,8 @@ def define(
 ) -> Operation:
     """The operation with these parts. What is left out follows from the rest.
 
-    An operand is an `Operand` or its declaration. Unless `strict`, a named epilogue's default to their usual kinds. One
-    that broadcasts differently in `a_op` or `b_op` than elsewhere has a second entry, such as "a_op:scale".
+    An operand is an `Operand` or its declaration. One that broadcasts differently in `a_op` or `b_op` than elsewhere
+    has a second entry, such as "a_op:scale". Unless `strict`, a named epilogue's operands may be left out.
     """
     if DType.I32 in (a, b):
         raise GemmeryError("i32 matrices cannot be multiplied; convert them to i8 or f32")
@@ -119,10 +127,13 @@ def define(
     if block and (products == 2 or accumulator_of(factors).is_integer):
         raise GemmeryError("block scales need one B and float sums; put other scales in the epilogue, or in b_op")
 
-    # An operand that no formula reads stays in, so that binding reports it.
+    qualified = {key for key in operands if ":" in str(key)}
+    if qualified and (unread := sorted(qualified - operand_keys(None, a_op, b_op))):
+        raise GemmeryError(f"operands: no formula reads {unread[0]!r}; use it in that formula, or remove it")
+    # Any other operand that no formula reads stays in, so that binding reports it.
     elsewhere = {name for transform in transforms.values() for name in transform.names} - set(operand_names(text))
     declared = {**(named.operands if named and not strict else {}), **operands}
-    declared = {name: kind for name, kind in declared.items() if name not in elsewhere and ":" not in str(name)}
+    declared = {name: kind for name, kind in declared.items() if name not in elsewhere and name not in qualified}
     _require("the epilogue", operand_names(text), declared)
     asked = _parse_outs(out_dtype if out_dtype is not None else named.out if named else None)
     accumulator = accumulator_of(factors)

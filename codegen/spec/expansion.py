@@ -2,36 +2,35 @@
 
 import functools
 import math
-import tomllib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from importlib import resources
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from pydantic import ValidationError
 
 from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.choices import Tile
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.family import Spec, explain
-from gemmery.codegen.spec.fit_hopper import converted_side
 from gemmery.codegen.spec.instance import Instance
-from gemmery.codegen.spec.instructions import instructions_for, kinds_for
+from gemmery.codegen.spec.instructions import kinds_for
 from gemmery.codegen.spec.operation import Operation
+from gemmery.codegen.spec.spaces import Point, default_points
 from gemmery.codegen.spec.targets import Target
 
-Point = Mapping[str, Any]  # one value on each axis
 _AXES_OF_A_TILE = ("instruction_shape", "waves", "cluster", "stages", "pingpong")
 _AXES = ("instruction", "pipeline", "schedule", "store", "aligned", *_AXES_OF_A_TILE)
 _SIZES = ((16, 64), (64, 128), (128, 128))
-_USUAL = {"schedule": "tiles", "aligned": "all", "pingpong": False}
+_VECTOR_KINDS = ("dot", "dpp")
 
 
 @dataclass
 class Expansion:
     instances: dict[str, Instance] = field(default_factory=dict)
     dropped: Counter[str] = field(default_factory=Counter)  # combinations that cannot work, by reason
+    slow: dict[Tile, str] = field(default_factory=dict)  # a warning for each tile that matrix instructions refuse
 
     def describe_dropped(self) -> str:
         total = self.dropped.total()
@@ -47,27 +46,40 @@ def given_axes(spec: Spec) -> dict[str, tuple[Any, ...]]:
 
 def expand(specs: Iterable[Spec], target: Target) -> Expansion:
     """Every combination that works, and for each operation an instance that takes every problem."""
+    return completed(merged(combinations(spec, target) for spec in specs), target)
+
+
+def combinations(spec: Spec, target: Target) -> Expansion:
+    """Just what one spec asks for."""
+    found, given = Expansion(), given_axes(spec)
+    if not spec.applies_to(target):
+        return found
+    for operation, values in product(spec.operations(), product(*given.values())):
+        _add(found, target, operation, dict(zip(given, values, strict=True)))
+    if not found.instances:
+        raise GemmeryError(f"the spec has no instance for {target.name}: {next(iter(found.dropped))}")
+    if spec.compact:
+        found.instances = {one.name: one for one in _three_sizes(found.instances.values())}
+    return found
+
+
+def merged(parts: Iterable[Expansion]) -> Expansion:
     whole = Expansion()
-    operations: dict[Operation, None] = {}
-    for spec in specs:
-        if not spec.applies_to(target):
-            continue
-        given, part = given_axes(spec), Expansion()
-        for operation, values in product(spec.operations(), product(*given.values())):
-            _add(part, target, operation, dict(zip(given, values, strict=True)))
-        if not part.instances:
-            raise GemmeryError(f"the spec has no instance for {target.name}: {next(iter(part.dropped))}")
-        if spec.compact:
-            part.instances = {one.name: one for one in _three_sizes(part.instances.values())}
+    for part in parts:
         whole.instances |= {name: one for name, one in part.instances.items() if name not in whole.instances}
         whole.dropped.update(part.dropped)
-        operations |= dict.fromkeys(instance.operation for instance in part.instances.values())
-    covered = {one.operation for one in whole.instances.values() if one.aligned == "none" and one.schedule == "tiles"}
-    for operation in operations.keys() - covered:
-        general = next(iter(default_instances(target, operation, aligned="none")))
-        whole.instances[general.name] = general
-    whole.instances = dict(sorted(whole.instances.items()))
+        whole.slow |= part.slow
     return whole
+
+
+def completed(found: Expansion, target: Target) -> Expansion:
+    """In order of name, and with an instance that takes every problem for each operation that lacks one."""
+    instances = dict(found.instances)
+    covered = {one.operation for one in instances.values() if one.aligned == "none" and one.schedule == "tiles"}
+    for operation in {one.operation for one in instances.values()} - covered:
+        general = default_instances(target, operation, aligned="none")[0]
+        instances[general.name] = general
+    return replace(found, instances=dict(sorted(instances.items())))
 
 
 def _three_sizes(instances: Iterable[Instance]) -> Iterator[Instance]:
@@ -104,6 +116,11 @@ def _add(found: Expansion, target: Target, operation: Operation, given: Point) -
         for kind in kinds:  # the fastest that has anything to offer
             instances, faults = _instances(target, operation, kind, general, given)
             if instances:
+                if "tile" in given and kind in _VECTOR_KINDS and kinds[0] not in _VECTOR_KINDS:
+                    found.slow[given["tile"]] = (
+                        f"tile {'x'.join(map(str, given['tile']))} uses {kind}, which is far slower than {kinds[0]}; "
+                        f"set instruction = {kind!r} if that is meant. For {kinds[0]}, {reasons[0]}"
+                    )
                 found.instances |= {instance.name: instance for instance in instances}
                 reasons = []
                 found.dropped.update(faults)
@@ -115,7 +132,7 @@ def _add(found: Expansion, target: Target, operation: Operation, given: Point) -
 def _instances(
     target: Target, operation: Operation, kind: str, general: bool, given: Point
 ) -> tuple[list[Instance], list[str]]:
-    points = [point for point in _space(target, operation, kind) if (point["aligned"] == "none") == general]
+    points = [point for point in default_points(target, operation, kind) if (point["aligned"] == "none") == general]
     # A spec that picks its kernels means the usual schedule and alignment, unless it says otherwise.
     usual = {"schedule": "tiles", **({} if general else {"aligned": "all"})} if given.keys() - {"schedule"} else {}
     wanted = {**usual, **given}
@@ -144,54 +161,3 @@ def _instances(
 
 def _unique(points: Iterable[Point]) -> Iterable[Point]:
     return {frozenset(point.items()): point for point in points}.values()
-
-
-def _space(target: Target, operation: Operation, kind: str) -> Iterator[Point]:
-    rows = instructions_for(kind, target, *operation.factors)
-    if not rows:
-        return
-    element = rows[0].a
-    types = {"fp8" if element.is_fp8 else "16-bit" if element.size == 2 else str(element)}
-    if kind == "wgmma" and (side := converted_side(operation)):
-        types = {f"converted {side}"}
-    elif kind == "wgmma" and operation.formula.norm:
-        types = {f"{name} norm" for name in types}
-    for space in _spaces():
-        applies = kind in space["instructions"] and target.generation in space.get("generations", target.generation)
-        if applies and types & set(space.get("types", types)):
-            shared = {
-                axis: value for axis, value in space.items() if axis not in ("instructions", "generations", "types")
-            }
-            for m, n, k_bytes in shared.pop("tiles"):
-                point = {**_USUAL, **shared, "instruction": kind, "tile": (m, n, k_bytes // element.size)}
-                point = {axis: tuple(value) if isinstance(value, list) else value for axis, value in point.items()}
-                if point["aligned"] == "copied" and operation.grouping == "list":
-                    point["aligned"] = "inputs"
-                if point["schedule"] == "tiles" or not operation.schedule_limit:
-                    yield _adapted(point, target, operation)
-
-
-def _adapted(point: dict[str, Any], target: Target, operation: Operation) -> Point:
-    """The spaces are written for a plain GEMM. This is the nearest point that suits what else the operation does."""
-    m, n, k = point["tile"]
-    hopper = point["instruction"] == "wgmma"
-    if operation.products == 2:
-        n //= 2 if n >= 128 else 1
-    if (operation.a_op or operation.b_op or operation.scale_block) and target.generation.startswith("rdna"):
-        m = min(m, 64)  # their temporaries would not fit RDNA's registers beside a larger tile's sums
-    if operation.scale_block:
-        k = min(k, operation.scale_block[2])
-        if point["pipeline"] == "interleaved":
-            point["pipeline"] = "prefetch"
-    if operation.reduces:
-        point["store"] = "shuffle"
-    elif operation.formula.norm and hopper and converted_side(operation):
-        point["store"] = "direct"
-    return point | {"tile": (m, n, k)}
-
-
-@functools.cache
-def _spaces() -> list[dict[str, Any]]:
-    folder = resources.files("gemmery.instances") / "spaces"
-    files = sorted(folder.iterdir(), key=lambda file: file.name)
-    return [space for file in files for space in tomllib.loads(file.read_text(encoding="utf-8"))["space"]]

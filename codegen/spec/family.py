@@ -25,7 +25,7 @@ from pydantic import (
 
 from gemmery.codegen.spec.axes import Aligned, Grouping, InstructionKind, PipelineName, ScheduleName, StoreName
 from gemmery.codegen.spec.choices import Count, Pair, Tile
-from gemmery.codegen.spec.definition import define, operand_names, parse_dtypes, parse_layout, transform_names
+from gemmery.codegen.spec.definition import define, operand_keys, parse_dtypes, parse_layout
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.codegen.spec.operation import Operation
@@ -81,10 +81,6 @@ def _target_or_generation(name: str) -> str:
     return name if any(name == target.generation for target in TARGETS.values()) else find_target(name).name
 
 
-def _operand_name(key: str) -> str:
-    return key.removeprefix("a_op:").removeprefix("b_op:")
-
-
 def _axis(name: str, other_spelling: str, description: str, default: object = ()) -> Any:
     return Field(default, validation_alias=AliasChoices(name, other_spelling), description=description)
 
@@ -132,11 +128,19 @@ class Spec(BaseModel):
     stages: Several[Count] = Field((), description="K tiles in shared memory (`tma`).")
     pingpong: Several[bool] = Field((), description="Whether two warpgroups take whole tiles in turn (`tma`).")
 
+    def __new__(cls, /, *unnamed: object, **_: object) -> Self:
+        if unnamed:
+            raise GemmeryError("a Spec takes its fields by name, as in Spec(dtypes='f16')")
+        return super().__new__(cls)
+
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
         except ValidationError as error:
             raise GemmeryError(f"the spec is wrong: {explain(error)}") from None
+
+    def __hash__(self) -> int:
+        return hash(tuple(frozenset(value.items()) if name == "operands" else value for name, value in self))
 
     @model_validator(mode="after")
     def _is_within_the_limit(self) -> Self:
@@ -153,11 +157,12 @@ class Spec(BaseModel):
     @model_validator(mode="after")
     def _operations_exist(self) -> Self:
         try:
-            used = {name for operation in self.operations() for name in operation.given_names.values()}
+            self.operations()
         except GemmeryError as error:
             raise ValueError(str(error)) from None
-        if unused := sorted(key for key in self.operands if _operand_name(key) not in used):
-            raise ValueError(f"operands: no epilogue reads {unused[0]!r}; use it in the formula, or remove it")
+        read = {key for formulas in product(self.epilogue, self.a_op, self.b_op) for key in operand_keys(*formulas)}
+        if unread := sorted(self.operands.keys() - read):
+            raise ValueError(f"operands: no formula reads {unread[0]!r}; use it in one, or remove it")
         return self
 
     @model_serializer(mode="wrap")
@@ -171,8 +176,8 @@ class Spec(BaseModel):
             self.dtypes, self.layouts, self.epilogue, self.a_op, self.b_op, self.scale_block or (None,),
             self.out_dtype, self.groups,
         ):  # fmt: skip
-            read = {*operand_names(epilogue), *transform_names("a", a_op), *transform_names("b", b_op)}
-            operands = {key: kind for key, kind in self.operands.items() if _operand_name(key) in read}
+            read = operand_keys(epilogue, a_op, b_op)
+            operands = {key: kind for key, kind in self.operands.items() if key in read}
             operations.append(
                 define(a, b, layout, epilogue, operands, out, grouping, a_op=a_op, b_op=b_op, scale_block=block)
             )

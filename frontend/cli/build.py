@@ -41,7 +41,7 @@ def build(
     ] = False,
 ) -> None:
     """Compile families of instances into a catalog; with --shapes, only what those shapes need."""
-    from gemmery.building import dropped_requests, expand_all, expand_for
+    from gemmery.building import expand_all, expand_for
 
     started = time.monotonic()
     if out is None and not dry_run:
@@ -52,15 +52,12 @@ def build(
     elif (tp, m, dtype, candidates, compute_units) != (1, None, None, 1, None):
         raise GemmeryError("--tp, --m-range, --dtype, --candidates and --compute-units apply to shapes; add --shapes")
     else:
-        expansions = expand_all(sources or (), targets or ())
+        expansions = expand_all(sources or (), targets or (), warn)
     instances = [instance for expansion in expansions.values() for instance in expansion.instances.values()]
     if dry_run:
         _print_plan(expansions, instances, jobs, with_names=bool(files))
         return
     assert out
-    for message in dropped_requests(sources or (), expansions):
-        warn(message)
-
     outcome = compile_with_progress(instances, out.expanduser(), compiler, jobs, ray)
     for record in sorted(outcome.records, key=lambda record: record.name):
         if record.build and record.build.spills:

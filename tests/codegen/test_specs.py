@@ -51,6 +51,29 @@ def test_a_spec_survives_dumping_and_pickling(spec: Spec) -> None:
     assert pickle.loads(pickle.dumps(spec)) == spec
 
 
+def test_equal_specs_hash_alike() -> None:
+    kinds = {"x": "f32[n]", "y": "f32"}
+    one, other = (
+        Spec(dtypes="f16", epilogue="acc * x + y", operands=dict(way(kinds.items()))) for way in (iter, reversed)
+    )
+    assert len({one, other, FULL, Spec(**FULL.model_dump())}) == 2
+
+
+def test_fields_must_be_named() -> None:
+    with pytest.raises(GemmeryError, match=r"by name, as in Spec\(dtypes="):
+        Spec("f16")
+
+
+def test_an_operand_is_needed_by_only_some_of_the_formulas() -> None:
+    assert len(Spec(dtypes="f16", a_op=[None, "a * s"], operands={"a_op:s": "f32[k]"}).operations()) == 2
+    assert len(Spec(dtypes="f16", epilogue=["acc + x", "acc + y"], operands={"x": "f32", "y": "f32"}).operations()) == 1
+
+
+def test_a_problem_refuses_an_operand_for_a_formula_that_does_not_read_it() -> None:
+    with pytest.raises(GemmeryError, match="no formula reads 'a_op:s'"):
+        operation(b_op="b * s", operands={"s": "f32", "a_op:s": "f32[k]"})
+
+
 def test_every_field_is_described_in_the_schema() -> None:
     properties = Spec.model_json_schema()["properties"]
     assert {name for name, field in properties.items() if field["description"]} == set(Spec.model_fields)
@@ -82,7 +105,9 @@ def test_every_shipped_family_is_a_valid_spec() -> None:
         ({"targets": "mi300"}, "targets: unknown target 'mi300'"),
         ({"epilogue": "acc + bias"}, "reads 'bias'.*add it to `operands`"),
         ({"epilogue": "add", "operands": {"d": "f16[k]"}}, r"'d' is declared as 'f16\[k\]'; give a dtype and axes"),
-        ({"operands": {"bias": "f16[n]"}}, "operands: no epilogue reads 'bias'"),
+        ({"operands": {"bias": "f16[n]"}}, "operands: no formula reads 'bias'"),
+        ({"epilogue": "acc * s", "operands": {"s": "f32", "a_op:s": "f32[k]"}}, "no formula reads 'a_op:s'"),
+        ({"b_op": "b * s", "operands": {"s": "f32", "a_op:s": "f32[k]"}}, "no formula reads 'a_op:s'"),
     ],
 )
 def test_a_wrong_field_is_named_with_its_remedy(mistake: dict[str, Any], message: str) -> None:
@@ -135,6 +160,22 @@ def test_a_family_keeps_what_works_and_gains_an_instance_that_takes_everything()
     family = expand_all(Spec(dtypes="f16", tiles=[(64, 64, 32), (100, 100, 64)]), "gfx942")["gfx942"]
     assert sorted(instance.aligned for instance in family.instances.values()) == ["all", "none"]
     assert family.dropped.total() == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "warned"),
+    [
+        ({"tiles": [(64, 64, 32), (24, 24, 32)]}, True),
+        ({"tiles": (24, 24, 32), "instruction": "dot"}, False),
+        ({"tiles": (64, 64, 32)}, False),
+        ({"tiles": (64, 64, 32), "dtypes": "f32", "targets": "rdna3"}, False),
+    ],
+)
+def test_a_tile_that_falls_to_the_vector_units_is_warned_of(fields: dict[str, Any], warned: bool) -> None:
+    notes: list[str] = []
+    expand_all(Spec(**{"dtypes": "f16"} | fields), "gfx1100" if "targets" in fields else "gfx942", notes.append)
+    assert len(notes) == warned
+    assert all(note.startswith("spec 1 on gfx942: tile 24x24x32 uses dot, which is far slower") for note in notes)
 
 
 def test_spacing_names_and_the_order_of_terms_do_not_count() -> None:

@@ -5,8 +5,8 @@ from typing import Any
 
 from gemmery import arrays
 from gemmery.arrays import View
-from gemmery.binding import Tensors, label
 from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.tensors import Tensors, label
 
 
 def meeting_distances(x: View, y: View) -> tuple[int, int]:

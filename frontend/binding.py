@@ -15,10 +15,8 @@ from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import AXES, Operand, Operation
 from gemmery.runtime.request import Values, tensor_values
+from gemmery.tensors import Tensors, Value, label, tensor_key
 
-Value = View | int | float  # an operand: an array, or a number that goes by value
-# By "a", "b", "b1", "sa", "sb", "offsets", "out", "out1", ... and by ":" and each operand's name.
-Tensors = Mapping[str, Value]
 _MOST_READINGS = 64
 _FRAMES = {**dict.fromkeys(("a", "sa", "a_op"), AXES["a"]), **dict.fromkeys(("b", "b1", "sb", "b_op"), AXES["b"])}
 
@@ -156,19 +154,6 @@ class Binding:
             for both in map("".join, product(down, across))
             for axes in ([orders[letter] for letter in self._layouts(key)] if both == frame else [both])
         ]
-
-
-def output_keys(count: int) -> list[str]:
-    return [f"out{index or ''}" for index in range(count)]
-
-
-def tensor_key(key: str) -> str:
-    """Where in `Tensors` a binding's key leads."""
-    return key[max(key.find(":"), 0) :]
-
-
-def label(key: str) -> str:
-    return f"operand {key.partition(':')[2]!r}" if ":" in key else "the second b" if key == "b1" else key
 
 
 def _frame(key: str) -> str:

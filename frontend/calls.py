@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmery import arrays
 from gemmery.arrays import View
-from gemmery.binding import Binding, Formulas, Tensors, Value, bind, label, output_keys
+from gemmery.binding import Binding, Formulas, bind
 from gemmery.block_scales import find_block
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import Operation
@@ -19,6 +19,7 @@ from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.devices.base import Device
 from gemmery.runtime.request import Request, check_schedule, check_schedule_limit
 from gemmery.settings import Settings
+from gemmery.tensors import Tensors, Value, label, output_keys
 
 
 class Options(NamedTuple):

@@ -1,4 +1,4 @@
-"""Running a chosen instance on a call's arrays: aliasing checks, host copies and the workspace."""
+"""Running a chosen instance on a call's arrays, with the workspace that it needs."""
 
 import math
 from collections.abc import Container, Sequence
@@ -9,13 +9,15 @@ import numpy as np
 from gemmery import arrays
 from gemmery.aliasing import WorkspaceGuard
 from gemmery.arrays import View
-from gemmery.binding import Axis, Binding, Tensors, Value, label, tensor_key
+from gemmery.binding import Axis, Binding
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
+from gemmery.host_copies import on_device
 from gemmery.lookup import Choice
-from gemmery.runtime.devices.base import Device, Memory
+from gemmery.runtime.devices.base import Device
 from gemmery.runtime.launch import Runner
 from gemmery.runtime.request import Request
+from gemmery.tensors import Tensors, label, tensor_key
 
 _SIMULATED_WORK = 2**37  # multiply-adds, padding included: about a minute with matrix instructions
 _F32_MAX = float(np.finfo(np.float32).max)
@@ -65,7 +67,8 @@ class Execution:
         assert isinstance(first, View)
         address, keep = self._workspace(groups, workspace, like, stream, own_stream)
         if first.device == "cpu" and not self.device.simulated:
-            self._run_from_host(groups, address, stream)
+            with on_device(groups, self.device, stream) as copies:
+                self._launch(copies, address, stream)
         else:
             self._launch(groups, address, stream)
         del keep
@@ -138,31 +141,3 @@ class Execution:
         self._guard = self._guard or WorkspaceGuard(groups)
         self._guard.check(groups, view, low, high)
         return low
-
-    def _run_from_host(self, groups: Sequence[Tensors], workspace: int, stream: int) -> None:
-        device = self.device
-        copies: dict[tuple[int, int, bool], Memory] = {}
-        results: list[tuple[View, int]] = []
-
-        def copied(key: str, value: Value) -> Value:
-            if not isinstance(value, View):
-                return value
-            # The copy keeps the original's alignment, for which the instance was chosen.
-            (low, high), is_output = arrays.span(value), key.startswith("out")
-            if (low, high, is_output) not in copies:
-                memory = copies[low, high, is_output] = device.allocate(high - low + 16, stream)
-                # Rows past the last packed group are not written, and must come back as they were.
-                if high > low and (not is_output or "offsets" in groups[0]):
-                    device.upload(memory.address + low % 16, low, high - low, stream)
-            start = copies[low, high, is_output].address + low % 16
-            if is_output and high > low:
-                results.append((value, start))
-            return value._replace(address=start + value.address - low)
-
-        self._launch([{key: copied(key, value) for key, value in group.items()} for group in groups], workspace, stream)
-        for out, start in results:
-            low, high = arrays.span(out)
-            buffer = np.empty(high - low, np.uint8)
-            device.download(buffer.ctypes.data, start, high - low, stream)
-            landed = out._replace(address=buffer.ctypes.data + out.address - low, owner=buffer)
-            arrays.host_array(out)[...] = arrays.host_array(landed)

@@ -3,8 +3,8 @@
 import math
 
 from gemmery.arrays import View
-from gemmery.binding import Tensors, label
 from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.tensors import Tensors, label
 
 _WIDEST_ACCESS = 16  # bytes
 

@@ -6,7 +6,6 @@ from typing import Any
 from gemmery import arrays
 from gemmery.aliasing import OutputGuard, check_outputs
 from gemmery.arrays import View
-from gemmery.binding import Tensors, Value
 from gemmery.calls import (
     Options,
     bind_tensors,
@@ -21,6 +20,7 @@ from gemmery.codegen.spec.record import Record
 from gemmery.forms import check_forms, forms_of
 from gemmery.lookup import CatalogLike
 from gemmery.replays import Outline, Replay, add_replay, remember, replay_of, split_call
+from gemmery.tensors import Tensors, Value
 
 
 class Prepared:

@@ -11,9 +11,9 @@ from typing import Any
 from gemmery import arrays
 from gemmery.aliasing import OutputGuard, meeting_distances
 from gemmery.arrays import Repeater, View
-from gemmery.binding import Tensors
 from gemmery.calls import read_stream
 from gemmery.execution import Execution
+from gemmery.tensors import Tensors
 
 _REMEMBERED = 4096
 _VARIANTS = 8  # replays under one key, which differ in strides, dtypes or alignment

@@ -30,7 +30,7 @@ class Constants(NamedTuple):
         return ", ".join(f"{name} = {str(value).lower()}" for name, value in self.values.items())
 
 
-def constants_for(instance: Instance, code: str) -> Iterator[Constants]:
+def constants_of(instance: Instance, code: str) -> Iterator[Constants]:
     """Those that the code uses, so that the templates alone say which an instance needs."""
     words = set(re.findall(r"\b[A-Z_]+\b", re.sub("//.*", "", code)))
     pipeline = _hopper if instance.pipeline == "tma" else _tiled

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from gemmery.codegen.constants import constants_for
+from gemmery.codegen.constants import constants_of
 from gemmery.codegen.formula import emit, emit_norm_input, reducers
 from gemmery.codegen.spec.access import MATRICES, access_of, has_lines, has_whole_runs, pieces_of, side_of
 from gemmery.codegen.spec.axes import SCHEDULES
@@ -122,7 +122,7 @@ def render(instance: Instance) -> str:
     }
     code = environment().get_template("kernel.hip.j2").render(context)
     head = environment().get_template("head.j2")
-    return head.render(context, summary=_summary(operation), constants=constants_for(instance, code)) + code
+    return head.render(context, summary=_summary(operation), constants=constants_of(instance, code)) + code
 
 
 def _summary(operation: Operation) -> Iterator[str]:

@@ -27,14 +27,13 @@ from gemmery.devices import open_device
 from gemmery.plans import forget_calls
 from gemmery.runtime.catalog import Files
 from gemmery.runtime.tuned import result_for
-from support.faults import Child, at_change
+from support.faults import ALLOCATING, CHANGES, Child, at_change
 from support.kernels import instance
 
 SIM, TARGET = "sim:gfx942", find_target("gfx942")
 INSTANCES = [instance(tile=(32, n, k), pipeline="single") for n in (32, 64, 128) for k in (32, 64)]
 ODD = "a b  \u00e9\u5b9d\u77f3 $x 'q' [1];&"
 NOBODY = 65534
-ALLOCATING = ("open", "os.mkdir", "os.rename", "fsync")
 
 
 @pytest.fixture(scope="module")
@@ -112,11 +111,12 @@ def limit_files(size):
     return partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))
 
 
-def interrupted(tmp_path, work, fault, **events):
+def interrupted(tmp_path, work, fault):
     """Copies of the folder `start` in which `work` met the fault at its first, second, ... change, and how it ended."""
+    events = CHANGES if fault is die else ALLOCATING
     for nth in itertools.count():
         folder = Path(shutil.copytree(tmp_path / "start", tmp_path / str(nth)))
-        outcome = Child(at_change(nth, folder, fault, **events), partial(work, folder)).outcome()
+        outcome = Child(at_change(nth, folder, fault, events), partial(work, folder)).outcome()
         if outcome == "done":
             assert nth >= 3
             return
@@ -127,7 +127,7 @@ def interrupted(tmp_path, work, fault, **events):
 def test_a_build_that_is_stopped_at_any_change_loses_nothing_and_resumes(compiles, tmp_path, fault):
     build(tmp_path / "start", INSTANCES[:1])
     build(tmp_path / "whole")
-    for folder, outcome in interrupted(tmp_path, build, fault, **({} if fault is die else {"events": ALLOCATING})):
+    for folder, outcome in interrupted(tmp_path, build, fault):
         if fault is die:
             assert outcome == -signal.SIGKILL
         else:
@@ -144,11 +144,12 @@ def test_a_build_that_is_stopped_at_any_change_loses_nothing_and_resumes(compile
         assert contents(folder) == contents(tmp_path / "whole")
 
 
-def test_a_tuner_that_is_killed_at_any_change_keeps_the_earlier_results(compiles, tmp_path):
+@pytest.mark.parametrize("fault", [die, no_space])
+def test_a_tuner_that_is_stopped_at_any_change_keeps_the_earlier_results(compiles, tmp_path, fault):
     build(tmp_path / "start")
     storage.store_results(tmp_path / "start", [result(1)])
-    for folder, outcome in interrupted(tmp_path, partial(storage.store_results, results=[result(2)]), die):
-        assert outcome == -signal.SIGKILL
+    for folder, outcome in interrupted(tmp_path, partial(storage.store_results, results=[result(2)]), fault):
+        assert outcome == -signal.SIGKILL if fault is die else "No space left on device; free some space" in outcome
         assert tunings.load(folder) in ([result(1)], [result(1), result(2)])
         storage.store_results(folder, [result(2)])
         assert Catalog(folder).results == (result(1), result(2))
@@ -162,6 +163,9 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(compiles, tmp_path):
     tune = partial(storage.store_results, tmp_path, [result(2)])
     assert "File too large; free some space" in Child(limit_files(300), tune).outcome()
     assert contents(tmp_path) == before
+    die_there = partial(signal.signal, signal.SIGXFSZ, lambda *_: die())
+    assert Child(die_there, limit_files(300), tune).outcome() == -signal.SIGKILL
+    assert contents(tmp_path).items() > before.items()
 
 
 @pytest.mark.parametrize("size", [100, 50_000], ids=["the source", "the compiler's output"])
@@ -190,7 +194,7 @@ def test_the_simulators_cache_holds_whole_libraries_or_none(tmp_path, monkeypatc
     (tmp_path / "start").mkdir()
     work(tmp_path / "whole")
     whole = contents(tmp_path / "whole")
-    for folder, outcome in interrupted(tmp_path, work, fault, **({} if fault is die else {"events": ALLOCATING})):
+    for folder, outcome in interrupted(tmp_path, work, fault):
         assert outcome == -signal.SIGKILL if fault is die else "No space left on device; set GEMMERY_CACHE" in outcome
         assert all(path.read_bytes() == whole[Path(path.name)] for path in folder.glob("*.so"))
         work(folder)

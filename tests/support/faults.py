@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gemmery import GemmeryError
 
-_CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.utime", "fcntl.flock", "fsync")
+ALLOCATING = ("open", "os.mkdir", "os.rename", "fsync")  # audit events
+CHANGES = (*ALLOCATING, "os.remove", "os.utime", "fcntl.flock")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _forking = multiprocessing.get_context("fork")
 
@@ -33,7 +34,7 @@ class Child:
         sender.close()
 
     def outcome(self) -> str | int:
-        """ "done", a `GemmeryError`'s message, or else the exit code."""
+        """The word "done", a `GemmeryError`'s message, or else the exit code."""
         try:
             assert self._answer.poll(120), "the child hangs"
             return self._answer.recv()
@@ -45,7 +46,7 @@ class Child:
             self._process.join()
 
 
-def at_change(nth: int, folder: Path, fault: Callable[[], object], events=("open", *_CHANGES)) -> Callable[[], None]:
+def at_change(nth: int, folder: Path, fault: Callable[[], object], events: tuple[str, ...]) -> Callable[[], None]:
     """A child's step. `fault` is called before the nth change to a file in `folder`, and before each one after it."""
 
     def step() -> None:

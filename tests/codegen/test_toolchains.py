@@ -220,8 +220,9 @@ def test_a_broken_hipcc_in_rocm_path_is_passed_over(tmp_path: Path, monkeypatch:
 def test_with_no_compiler_each_remedy_is_given(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     for variable in ("PATH", "ROCM_PATH", "CUDA_PATH"):
         monkeypatch.setenv(variable, str(tmp_path))
-    for module in ("ziglang", "cuda.bindings"):
-        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    (tmp_path / "cuda.py").touch()  # hides cuda.bindings from NVRTC's process, which gets our path
+    monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(GemmeryError, match=r"no compiler can build gfx942.*ROCm.*pip install ziglang"):
         find_toolchain(TARGETS["gfx942"])
     with pytest.raises(GemmeryError, match=r"no compiler can build sm_90a.*gemmery\[cuda\].*CUDA toolkit"):

@@ -5,9 +5,10 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
+from operator import methodcaller
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.expressions import Evaluator, evaluate, evaluator, round_up
+from gemmery.codegen.spec.expressions import Evaluator, evaluate, round_up
 from gemmery.codegen.spec.record import ARGUMENT_BYTES, Argument, Record, argument_offsets
 from gemmery.runtime.devices.base import Device, Dispatch, Image, TensorMap
 from gemmery.runtime.request import Request, Values
@@ -20,12 +21,12 @@ _ADDRESSES_KEPT = 8  # for each tensor map: as a rule, only some of a call's arr
 
 def _address(text: str, planned: Values) -> Evaluator:
     """A tensor map's address, from a call's live values."""
-    if text.isidentifier() and text in planned:
-        return evaluator(text)
-    return lambda live: evaluate(text, {"workspace": 0, **planned, **live})
+    if text.isidentifier():
+        return methodcaller("get", text, 0)
+    return lambda live: _within(text, {"workspace": 0, **planned, **live}, 0, 64)
 
 
-def _within(text: str, values: Values, least: int, bits: int) -> int:
+def _within(text: str, values: Live, least: int, bits: int) -> int:
     """An instance's rules keep its values in range, unless its record is damaged."""
     value: int = evaluate(text, values)
     if not least <= value < 2**bits:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from random import Random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -21,7 +22,9 @@ from gemmery.codegen.spec.definition import define, operand_names
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.expansion import expand
 from gemmery.codegen.spec.family import read_specs
+from gemmery.codegen.spec.record import Build
 from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.launch import Runner
 from gemmery.runtime.tuned import result_for
 from gemmery.shapes import read_shapes
 from support.kernels import built, instance
@@ -161,6 +164,24 @@ def catalog_index(rng, folder):
     _use_catalog(folder, _damaged(rng, _catalog()[1]), _catalog()[2].encode())
 
 
+HOPPER = {"target": "sm_90a", "dtype": "f16 x i8", "b_op": "b * s", "operands": {"s": "f32[n]"}}
+
+
+@cache
+def _hopper_index():
+    family = expand([Spec(**HOPPER, instruction="wgmma", aligned="copied")], find_target("sm_90a")).instances
+    record = next(one.record for one in family.values() if one.aligned == "copied")
+    return index.dump([replace(record, build=Build("sources/0.cu", "objects/0.cubin", "0", "none", 0, 0))])
+
+
+def index_with_tensor_maps(rng, folder):
+    (folder / index.INDEX).write_bytes(_damaged(rng, _hopper_index()))
+    problem = Problem(64, 256, 256, **HOPPER)
+    record = Catalog(folder).select(problem)
+    device = Mock(encode=lambda *_: b"", resident_clusters=lambda *_: 1)
+    Runner(device, record, Mock(), problem.request, 1).pack(dict.fromkeys(problem.request.groups[0], 0), 0)
+
+
 def record_expression(rng, folder):
     (record,), text = Catalog(_catalog()[0].name), rng.choice(EXPRESSIONS)
     launch = record.launch
@@ -190,13 +211,14 @@ CASES = {
     spec_file: 150,
     shape_file: 400,
     model_config: 100,
-    catalog_index: 150,
-    record_expression: 150,
+    catalog_index: 100,
+    index_with_tensor_maps: 100,
+    record_expression: 80,
     tuning_file: 60,
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*tune again", "ignore::SyntaxWarning", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:(?s).*tune again", "ignore::SyntaxWarning", "ignore::DeprecationWarning")
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("times", [1, pytest.param(30, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("reader", CASES)

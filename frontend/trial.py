@@ -149,7 +149,7 @@ class Trial:
 
     def _draw(self, dtype: DType, count: int) -> Array:
         if dtype.is_integer:
-            return self._random.integers(-128, 128, count, np.int8)
+            return self._random.integers(-128, 128, count, np.int8).astype(dtype.numpy, copy=False)
         steps = 2 if dtype.is_fp8 else 32
         grid = (np.arange(-2 * steps, 2 * steps + 1) / steps).astype(dtype.numpy)
         return grid.take(self._random.integers(0, grid.size, count, np.uint8))

@@ -17,6 +17,11 @@ struct Ring {
   DEVICE void advance() {
     if (++index == STAGES) index = 0, phase ^= 1;
   }
+  // Other blocks' last releases may be on their way even after a cluster barrier, and one that reaches a block that has
+  // ended is a fault. So the producer stays until every stage has been freed.
+  DEVICE void drain() {
+    for (int stage = 0; stage < STAGES; ++stage, advance()) empty().wait(phase ^ 1);
+  }
   DEVICE void skip(u32 steps) {
     phase ^= (index + steps) / STAGES % 2;
     index = (index + steps) % STAGES;

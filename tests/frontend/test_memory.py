@@ -4,6 +4,7 @@ import gc
 import mmap
 import sys
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ import pytest
 
 import gemmery
 from gemmery import plans, replays
+from gemmery.devices import gpu_names, open_device
+from gemmery.runtime.devices.cuda import CudaDevice
 from gemmery.runtime.devices.sim import Simulator
 
 torch = pytest.importorskip("torch")
@@ -95,6 +98,8 @@ def driver_bytes() -> int:
 @pytest.mark.parametrize("allocator", ["torch's", "the driver's"])
 def test_host_and_device_memory_are_flat_on_a_gpu(allocator: str, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(replays, "_REMEMBERED", 128)
+    if isinstance(device := open_device(gpu_names()[0]), CudaDevice):  # which remembers tensor maps too
+        monkeypatch.setattr(device, "_readdressable", lru_cache(128)(device._blank_tensor_map))
     call = caller("cuda", 7 * 128, stream=None if allocator == "torch's" else torch.cuda.Stream())
     torch.cuda.synchronize()
     each_round, peaks, held, taken = rounds(call, 128, 16), [], [], []

@@ -234,7 +234,8 @@ def test_problems_are_the_fused_operations_and_those_of_training():
     ],
 )
 def test_a_catalog_of_its_problems_serves_a_model_with_no_compiling(on, training, tmp_path, monkeypatch):
-    theirs = nn.Sequential(Gated(), *([Dense(nn.ReLU()), Dense(nn.GELU())] if training else [])).to(on, BF16)
+    # Both are smooth. At ReLU's kink, one rounding turns a whole term of the gradient on or off.
+    theirs = nn.Sequential(Gated(), *([Dense(nn.Tanh()), Dense(nn.GELU())] if training else [])).to(on, BF16)
     model, x = copy.deepcopy(theirs), tokens(on).requires_grad_()
     catalog = gemmery.build(shapes=problems(model, M, target=target(), training=training), out=tmp_path)
     monkeypatch.setattr("gemmery.lookup._unbuilt", None)

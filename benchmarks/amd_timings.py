@@ -23,6 +23,7 @@ from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.targets import Target
 from gemmery.runtime.cost import Constants, constants_for
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.request import Request
 
 Tile = tuple[int, ...]
@@ -58,7 +59,7 @@ def read(path: Path) -> list[Shape]:
             instruction = f"{atom}x{atom}x{512 // atom}"  # gfx942's, which those kernels use on gfx950 too
             held_out = zlib.crc32(f"{n}x{k}".encode()) % 3 == 0
             splits, seconds = 2 ** int(row["splitK"]), float(row["us"]) * 1e-6
-            shapes.append(Shape(problem.request, tuple(tile), threads, instruction, splits, seconds, held_out))
+            shapes.append(Shape(request_of(problem), tuple(tile), threads, instruction, splits, seconds, held_out))
     return shapes
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from fitting import FIRST_GUESS, Array, Efficiency, Rows, fit, save
 
 import gemmery
-from gemmery.on_demand import family
+from gemmery._calls.on_demand import family
 from gemmery.runtime.cost import Constants, constants_for
+from gemmery.runtime.problem import request_of
 
 TIMINGS = Path(__file__).with_name("h100_timings.jsonl.gz")
 _DOUBT = 0.03  # modelled times that differ by about this much are taken to be chosen about as often
@@ -27,7 +28,7 @@ class Timed(Rows):
     def __init__(self, lines: Sequence[dict[str, Any]]) -> None:
         problems, times = [], []
         for line in lines:
-            request = gemmery.Problem(**line["problem"]).request
+            request = request_of(gemmery.Problem(**line["problem"]))
             instances, prefix = family(request), f"{request.target.name}_{request.operation.slug}_"
             timed = [
                 (prefix + label.split()[0], int(label.split()[1]), us) for label, us in line["microseconds"].items()

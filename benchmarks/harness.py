@@ -17,8 +17,9 @@ from typing import Any
 import torch
 
 import gemmery
-from gemmery.settings import Settings
-from gemmery.torch.timing import ROTATED_BYTES, Replay, interleaved
+from gemmery._settings import Settings
+from gemmery.runtime.problem import request_of
+from gemmery.torch._timing import ROTATED_BYTES, Replay, interleaved
 
 Call = Callable[..., Any]
 _REPLAY_SECONDS = 1.5e-3
@@ -155,7 +156,7 @@ def run(description: str | None, cases: Sequence[Case]) -> None:
     for case in cases:
         results.append(result := measure(case, catalog, arguments.most))
         torch.cuda.empty_cache()
-        short = result.best.partition(case.problem.request.operation.slug + "_")[2]
+        short = result.best.partition(request_of(case.problem).operation.slug + "_")[2]
         print(
             f"{result.name:24}{result.peer_us:9.1f}{result.untuned_us:9.1f}{result.best_us:9.1f}"
             f"{result.peer_us / result.untuned_us:9.2f}{result.peer_us / result.best_us:7.2f}"

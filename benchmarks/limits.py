@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gemmery import Catalog, Problem, Spec
+from gemmery._shapes import read_shapes
 from gemmery.codegen import storage
 from gemmery.codegen.formula import emit
 from gemmery.codegen.spec import index, tunings
@@ -19,8 +20,8 @@ from gemmery.codegen.spec.expansion import expand
 from gemmery.codegen.spec.family import read_specs
 from gemmery.codegen.spec.record import Build, Record
 from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.tuned import result_for
-from gemmery.shapes import read_shapes
 
 Work = Callable[[], object]
 TARGET, REPEATS = find_target("gfx942"), 3
@@ -86,7 +87,7 @@ def _write_results(size: int, folder: Path) -> list[tuple[int, int, int]]:
     """Ten values of M for each pair of N and K."""
     _write_index(50, folder)
     sizes = [(2 ** (at % 10), 64 * (at // 10 + 1), 64 * (at // 10 * 37 % 256 + 1)) for at in range(size)]
-    results = (result_for(Problem(*one, target=TARGET.name).request, "instance1", 1, 1e-5) for one in sizes)
+    results = (result_for(request_of(Problem(*one, target=TARGET.name)), "instance1", 1, 1e-5) for one in sizes)
     (folder / tunings.FILE).write_text(tunings.dump(results))
     return sizes
 

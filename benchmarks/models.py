@@ -25,7 +25,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import gemmery
 import gemmery.torch
-from gemmery.settings import Settings
+from gemmery._settings import Settings
 
 ROUNDS = 15
 CANDIDATES = 6

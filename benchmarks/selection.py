@@ -12,7 +12,7 @@ from fitting import Efficiency
 from harness import Case, family_of, measure, target
 
 import gemmery
-from gemmery.settings import Settings
+from gemmery._settings import Settings
 
 # Each one's operands by their shapes, its numbers, and what it does to the product.
 EPILOGUES: dict[str | None, Any] = {

@@ -15,13 +15,14 @@ import torch
 from harness import ROTATED_BYTES, Replay, family_of, interleaved, target, workspace
 
 import gemmery
+from gemmery._devices import open_device
+from gemmery._settings import Settings
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.expressions import round_up
-from gemmery.devices import open_device
 from gemmery.runtime.catalog import Files
 from gemmery.runtime.launch import Runner
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.request import Request, extents
-from gemmery.settings import Settings
 
 _POOL_ELEMENTS = 1 << 31
 _HOPELESS = 2.2  # times the leader's modelled time
@@ -55,7 +56,7 @@ def operand_sets(request: Request) -> list[dict[str, Any]]:
 
 def time_all(catalog: gemmery.Catalog, problem: gemmery.Problem) -> dict[str, float]:
     """Microseconds, by the end of an instance's name and its splits."""
-    request, device, sets = problem.request, open_device("cuda:0"), operand_sets(problem.request)
+    request, device, sets = request_of(problem), open_device("cuda:0"), operand_sets(request_of(problem))
     if problem.groups:
         cuts = torch.randint(problem.m + 1, (problem.groups,), device="cuda", dtype=torch.int32).sort().values
         cuts[-1] = problem.m

@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 
 import gemmery
-from gemmery.devices import gpu_names, open_device
-from gemmery.profiling import Measurement
 
 Array = np.ndarray[Any, Any]
 random = np.random.default_rng(0)
@@ -17,11 +15,16 @@ random = np.random.default_rng(0)
 
 def make_parser(description: str | None, switches: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default=(*gpu_names(), "sim:gfx942")[0], help="default: %(default)s")
+    parser.add_argument("--device", help="as hip:0 or sim:gfx942 (default: the first GPU, or else the simulator)")
     if switches:
         parser.add_argument("--verify", type=int, choices=(0, 1), default=1, help="compare with numpy (default: 1)")
         parser.add_argument("--time", type=int, choices=(0, 1), default=0, help="time the kernel (default: 0)")
     return parser
+
+
+def print_choice(plan: gemmery.Plan, device: str | None) -> None:
+    assert plan.instance
+    print(f"instance: {plan.instance.name} on {gemmery.device_info(device).name}")
 
 
 def add_sizes(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +50,14 @@ def check(result: Array, expected: Array) -> None:
     print(f"verified: {'x'.join(map(str, result.shape))} result matches numpy")
 
 
-def print_time(device: str, measure: Callable[[], Measurement]) -> None:
+def print_time(plan: gemmery.Plan) -> None:
     """The kernel alone, on arrays that stay on the GPU and are not in its L2."""
-    if open_device(device).simulated:
+    result = plan.measure()
+    if result.fault:
+        sys.exit(str(result))
+    if not result.seconds:
         print("no timing: the simulator gives none")
         return
-    result = measure()
-    if result.fault or not result.seconds:
-        sys.exit(str(result))
     print(f"time: {result.seconds * 1e3:.4f} ms, {result.tflops:.1f} TFLOP/s, {result.gb_per_s:.1f} GB/s")
 
 

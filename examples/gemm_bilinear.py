@@ -10,10 +10,9 @@ are row-major. A stride of 0 or -1 means packed.
 """
 
 import numpy as np
-from common import Array, check, make_parser, print_time, random, run, size, uniform
+from common import Array, check, make_parser, print_choice, print_time, random, run, size, uniform
 
 import gemmery
-from gemmery.profiling import measure_plan
 
 SWITCHES, SCALARS = ("verify", "init", "time"), ("alpha", "beta")
 SIZES, STRIDES = ("m", "n", "k"), ("stride_a", "stride_b", "stride_d", "stride_e")
@@ -49,14 +48,13 @@ def main() -> None:
 
     operands = {"alpha": args.alpha, "beta": args.beta, "d": d}
     plan = gemmery.plan(a, b, epilogue="bilinear", operands=operands, out=e, device=args.device)
-    assert plan.instance
-    print(f"instance: {plan.instance.name} on {args.device}")
+    print_choice(plan, args.device)
     plan(a, b, out=e)
 
     if args.verify:
         check(e, args.alpha * (a.astype(np.float32) @ b.astype(np.float32)) + args.beta * d.astype(np.float32))
     if args.time:
-        print_time(args.device, lambda: measure_plan(plan))
+        print_time(plan)
 
 
 if __name__ == "__main__":

@@ -3,21 +3,34 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from gemmery._calls.gemm import gemm, grouped_gemm
+from gemmery._calls.plans import Plan, plan
+from gemmery._devices import device_info
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.grouped import grouped_gemm
-from gemmery.plans import Plan, gemm, plan
 from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.problem import Problem
 
 if TYPE_CHECKING:
-    from gemmery.building import build
+    from gemmery._building.build import build
+    from gemmery._tuning.tuner import tune
     from gemmery.codegen.spec.family import Spec
-    from gemmery.tuning import tune
 
-__all__ = ["Catalog", "GemmeryError", "Plan", "Problem", "Spec", "build", "gemm", "grouped_gemm", "plan", "tune"]
+__all__ = [
+    "Catalog",
+    "GemmeryError",
+    "Plan",
+    "Problem",
+    "Spec",
+    "build",
+    "device_info",
+    "gemm",
+    "grouped_gemm",
+    "plan",
+    "tune",
+]
 
 # These bring pydantic, jinja2 and the compilers, which a program that only launches never loads.
-_LAZY = {"Spec": "gemmery.codegen.spec.family", "build": "gemmery.building", "tune": "gemmery.tuning"}
+_LAZY = {"Spec": "gemmery.codegen.spec.family", "build": "gemmery._building.build", "tune": "gemmery._tuning.tuner"}
 
 if not TYPE_CHECKING:
 
@@ -27,4 +40,4 @@ if not TYPE_CHECKING:
         return getattr(importlib.import_module(_LAZY[name]), name)
 
     def __dir__() -> list[str]:
-        return [*globals(), *_LAZY]
+        return __all__

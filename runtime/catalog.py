@@ -11,7 +11,7 @@ from gemmery.codegen.spec import index, stored, tunings
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Build, Record
 from gemmery.codegen.spec.tunings import Tuned
-from gemmery.runtime.problem import Problem
+from gemmery.runtime.problem import Problem, key_of, request_of
 from gemmery.runtime.request import Request
 from gemmery.runtime.selection import Family, Verdict
 
@@ -109,34 +109,28 @@ class Catalog:
 
     def select(self, problem: Problem) -> Record:
         """The best instance that supports the problem. If there is none, the error gives each one's reasons."""
-        request = _request_of(problem)
-        if (record := self._selected.get(problem.key)) is None:
+        request = request_of(problem)
+        if (record := self._selected.get(key_of(problem))) is None:
             if len(self._selected) >= _REMEMBERED:
                 self._selected.clear()
-            record = self._selected[problem.key] = self._required(request).choose(request).instance
+            record = self._selected[key_of(problem)] = self._required(request).choose(request).instance
         return record
 
     def candidates(self, problem: Problem) -> list[Record]:
         """The instances that support the problem, best first."""
-        request = _request_of(problem)
+        request = request_of(problem)
         family = family_for(self, request)
         return [verdict.instance for verdict in family.judge(request) if verdict.supported] if family else []
 
     def explain(self, problem: Problem) -> list[Verdict]:
         """For each instance of the problem's operation, its modelled time or why it refuses."""
-        request = _request_of(problem)
+        request = request_of(problem)
         return self._required(request).judge(request)
 
     def _required(self, request: Request) -> Family:
         if not (family := family_for(self, request)):
             raise lacks(self, request)
         return family
-
-
-def _request_of(problem: object) -> Request:
-    if not isinstance(problem, Problem):
-        raise GemmeryError(f"{problem!r} is no problem; give a gemmery.Problem(m, n, k, target=...)")
-    return problem.request
 
 
 def folder_path(path: object, name: str) -> Path:

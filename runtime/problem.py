@@ -49,8 +49,8 @@ class Problem:
     splits: int | None = None
     compute_units: int | None = None  # if not those of the target's typical card
     device_model: str | None = None  # the card's name, if tuning results from others are not to count as exact
-    request: Request = field(init=False, repr=False, compare=False)
-    key: str = field(init=False, repr=False, compare=False)  # equal for problems that get the same instance
+    _request: Request = field(init=False, repr=False, compare=False)
+    _key: str = field(init=False, repr=False, compare=False)  # equal for problems that get the same instance
 
     def __post_init__(self) -> None:
         for name in ("m", "n", "k", "lda", "ldb", "ldc", "batch", "alignment", "groups", "compute_units"):
@@ -80,9 +80,9 @@ class Problem:
         check_schedule_limit(operation, schedule)
         units = self.compute_units or target.compute_units
         request = Request(operation, target, units, groups, schedule, self.splits, self.device_model)
-        object.__setattr__(self, "request", request)
+        object.__setattr__(self, "_request", request)
         values = tuple(value for group in groups for value in group.values())
-        object.__setattr__(self, "key", repr((operation.slug, target.name, units, values, *request[4:])))
+        object.__setattr__(self, "_key", repr((operation.slug, target.name, units, values, *request[4:])))
 
     def _operation(self, grouping: str) -> Operation:
         given: tuple[Any, ...] = self.layout, self.epilogue, dict(self.operands or {}), self.out_dtype, grouping
@@ -118,3 +118,14 @@ class Problem:
             )
         leading = sizes[inner] if leading is None else leading
         return {inner: 1, outer: leading, "g": leading * sizes[outer]}
+
+
+def request_of(problem: object) -> Request:
+    """The problem as selection and launching see it."""
+    if not isinstance(problem, Problem):
+        raise GemmeryError(f"{problem!r} is no problem; give a gemmery.Problem(m, n, k, target=...)")
+    return problem._request
+
+
+def key_of(problem: Problem) -> str:
+    return problem._key

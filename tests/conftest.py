@@ -13,7 +13,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from gemmery.devices import gpu_names  # noqa: E402
+from gemmery._devices import gpu_names  # noqa: E402
 from support.rigs import Rig, SimulatorRig, TorchRig  # noqa: E402
 
 _SETTINGS = ("GEMMERY_CACHE", "GEMMERY_CATALOG", "GEMMERY_COMPILE", "GEMMERY_COMPILER")

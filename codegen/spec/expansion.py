@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.choices import Tile
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.family import Spec, explain
+from gemmery.codegen.spec.family import Spec, applies_to, explain, operations_of
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.instructions import kinds_for
 from gemmery.codegen.spec.operation import Operation
@@ -52,9 +52,9 @@ def expand(specs: Iterable[Spec], target: Target) -> Expansion:
 def combinations(spec: Spec, target: Target) -> Expansion:
     """Just what one spec asks for."""
     found, given = Expansion(), given_axes(spec)
-    if not spec.applies_to(target):
+    if not applies_to(spec, target):
         return found
-    for operation, values in product(spec.operations(), product(*given.values())):
+    for operation, values in product(operations_of(spec), product(*given.values())):
         _add(found, target, operation, dict(zip(given, values, strict=True)))
     if not found.instances:
         raise GemmeryError(f"the spec has no instance for {target.name}: {next(iter(found.dropped))}")

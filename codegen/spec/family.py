@@ -157,7 +157,7 @@ class Spec(BaseModel):
     @model_validator(mode="after")
     def _operations_exist(self) -> Self:
         try:
-            self.operations()
+            operations_of(self)
         except GemmeryError as error:
             raise ValueError(str(error)) from None
         read = {key for formulas in product(self.epilogue, self.a_op, self.b_op) for key in operand_keys(*formulas)}
@@ -170,21 +170,23 @@ class Spec(BaseModel):
         """An empty list is refused as input, so an axis that was left out is left out of the dump too."""
         return {name: value for name, value in dump(self).items() if value not in ((), [])}
 
-    def operations(self) -> list[Operation]:
-        operations = []
-        for (a, b), layout, epilogue, a_op, b_op, block, out, grouping in product(
-            self.dtypes, self.layouts, self.epilogue, self.a_op, self.b_op, self.scale_block or (None,),
-            self.out_dtype, self.groups,
-        ):  # fmt: skip
-            read = operand_keys(epilogue, a_op, b_op)
-            operands = {key: kind for key, kind in self.operands.items() if key in read}
-            operations.append(
-                define(a, b, layout, epilogue, operands, out, grouping, a_op=a_op, b_op=b_op, scale_block=block)
-            )
-        return list(dict.fromkeys(operations))
 
-    def applies_to(self, target: Target) -> bool:
-        return not self.targets or target.name in self.targets or target.generation in self.targets
+def operations_of(spec: Spec) -> list[Operation]:
+    operations = []
+    for (a, b), layout, epilogue, a_op, b_op, block, out, grouping in product(
+        spec.dtypes, spec.layouts, spec.epilogue, spec.a_op, spec.b_op, spec.scale_block or (None,),
+        spec.out_dtype, spec.groups,
+    ):  # fmt: skip
+        read = operand_keys(epilogue, a_op, b_op)
+        operands = {key: kind for key, kind in spec.operands.items() if key in read}
+        operations.append(
+            define(a, b, layout, epilogue, operands, out, grouping, a_op=a_op, b_op=b_op, scale_block=block)
+        )
+    return list(dict.fromkeys(operations))
+
+
+def applies_to(spec: Spec, target: Target) -> bool:
+    return not spec.targets or target.name in spec.targets or target.generation in spec.targets
 
 
 def explain(error: ValidationError) -> str:

@@ -41,7 +41,7 @@ def build(
     ] = False,
 ) -> None:
     """Compile families of instances into a catalog; with --shapes, only what those shapes need."""
-    from gemmery.building import expand_all, expand_for
+    from gemmery._building.build import expand_all, expand_for
 
     started = time.monotonic()
     if out is None and not dry_run:
@@ -72,7 +72,7 @@ def build(
 def _print_plan(
     expansions: "dict[str, Expansion]", instances: "list[Instance]", jobs: int | None, with_names: bool
 ) -> None:
-    from gemmery.build_cost import estimate
+    from gemmery._building.estimate import estimate
 
     seconds, megabytes = estimate(instances, jobs)
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"

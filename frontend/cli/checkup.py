@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, echo
 
+from gemmery._devices import gpu_names
+from gemmery._settings import Settings
 from gemmery.cli.build import compile_with_progress
 from gemmery.cli.doctor import versions
 from gemmery.cli.output import counted, progress, warn
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
-from gemmery.devices import gpu_names
 from gemmery.runtime.catalog import Catalog, Files
 from gemmery.runtime.problem import Problem
-from gemmery.settings import Settings
 
 if TYPE_CHECKING:
-    from gemmery.bench import Card
-    from gemmery.workers import Worker
+    from gemmery._tuning.bench import Card
+    from gemmery._tuning.workers import Worker
 
 # From one token to a long prompt through a model's layers, and then a deep and a ragged one.
 SIZES = (
@@ -39,7 +39,7 @@ def checkup(
     device: Annotated[str | None, Option(help="As hip:0. Default: the first GPU.")] = None,
 ) -> None:
     """Verify a catalog on this GPU, time it beside the vendor's BLAS, and write a report to send back."""
-    from gemmery.workers import open_workers
+    from gemmery._tuning.workers import open_workers
 
     catalog, name = None if path is None else Catalog(path), device or next(iter(gpu_names()), "sim:")
     if name.startswith("sim:"):
@@ -75,7 +75,7 @@ def checkup(
         warn(f"nothing is timed: {reason}")
         save(not_timed=reason)
     else:
-        from gemmery.torch.comparison import compare
+        from gemmery.torch._comparison import compare
 
         for problem in problems:
             timing: dict[str, Any] = {"m": problem.m, "n": problem.n, "k": problem.k}
@@ -94,7 +94,7 @@ def checkup(
 
 def _usual_catalog(card: "Card") -> tuple[Catalog, dict[str, str]]:
     """With the reasons of the instances that did not build."""
-    from gemmery.building import expand_all
+    from gemmery._building.build import expand_all
     from gemmery.codegen.spec.family import Spec
 
     (family,) = expand_all([Spec(dtypes="bf16"), "pipelines"], card.target.name).values()
@@ -107,8 +107,8 @@ def _usual_catalog(card: "Card") -> tuple[Catalog, dict[str, str]]:
 
 def _verify(worker: "Worker", catalog: Catalog, record: Record) -> str | None:
     """In the worker's process, which a kernel that faults or hangs costs instead of ours."""
-    from gemmery.bench import Parcel
-    from gemmery.workers import GoneError
+    from gemmery._tuning.bench import Parcel
+    from gemmery._tuning.workers import GoneError
 
     try:
         files = Files.of(catalog, record)

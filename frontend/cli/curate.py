@@ -11,7 +11,7 @@ from gemmery.cli.output import counted, print_table, progress, warn
 from gemmery.runtime.catalog import Catalog
 
 if TYPE_CHECKING:
-    from gemmery.curation import Contents, Pruned
+    from gemmery._building.curation import Contents, Pruned
 
 _LISTED = 5  # lines under a warning
 
@@ -30,7 +30,7 @@ def prune(
     dry_run: Annotated[bool, Option("--dry-run", help="Name what would be removed, and change nothing.")] = False,
 ) -> None:
     """Keep only a catalog's winners, by tuning or for given shapes, and the instances that take everything."""
-    from gemmery import curation
+    from gemmery._building import curation
 
     catalog, wanted = Catalog(path), shapes.read_files(files or (), tp, m, dtype)
     out = (out or path).expanduser()
@@ -59,7 +59,7 @@ def merge(
     out: Annotated[Path, Option("--out", "-o", help="The catalog to add them to. It may be new, or one of them.")],
 ) -> None:
     """Unite catalogs' instances and tuning results. Of two results for one card and problem, the faster is kept."""
-    from gemmery import curation
+    from gemmery._building import curation
 
     merged, rivals = curation.merge([path.expanduser() for path in paths], out.expanduser())
     _warn_of(
@@ -71,7 +71,7 @@ def merge(
 
 
 def _print_families(pruned: "Pruned") -> None:
-    from gemmery.curation import families, takes_everything
+    from gemmery._building.curation import families, takes_everything
 
     names = {record.name for record in pruned.kept}
     rows: list[Sequence[object]] = [("target", "operation", "kept", "removed", "")]

@@ -1,9 +1,9 @@
 """Which device a command runs on."""
 
+from gemmery._devices import DEFAULT_SIMULATED, device_for, gpu_names, open_device
 from gemmery.cli import options
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import find_target
-from gemmery.devices import DEFAULT_SIMULATED, device_for, gpu_names, open_device
 from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.devices.base import Device
 

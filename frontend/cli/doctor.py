@@ -8,13 +8,13 @@ from typing import Annotated
 import numpy as np
 from typer import Option, echo
 
+from gemmery._calls.plans import plan
+from gemmery._devices import DEFAULT_SIMULATED, gpu_names, open_device
+from gemmery._settings import Settings
 from gemmery.cli.output import print_table
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import find_target
-from gemmery.devices import DEFAULT_SIMULATED, gpu_names, open_device
-from gemmery.plans import plan
 from gemmery.runtime.devices import cuda, hip
-from gemmery.settings import Settings
 
 _PACKAGES = ("gemmery", "numpy", "ziglang", "hip-python", "cuda-bindings", "nvidia-cuda-nvrtc", "torch")
 

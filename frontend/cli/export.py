@@ -15,7 +15,7 @@ def export(
     out: Annotated[Path, Option("--out", "-o", help="A new folder, or that of an earlier export.")],
 ) -> None:
     """Write a catalog as a C and C++ library with a CMake package, which needs no Python."""
-    from gemmery.export import files, tables
+    from gemmery._export import files, tables
 
     catalog, out = Catalog(path), out.expanduser()
     files.export(catalog, out)

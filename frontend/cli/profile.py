@@ -5,22 +5,22 @@ from typing import Annotated
 
 from typer import Argument, Option, echo
 
+from gemmery._calls.execution import check_simulated_size
+from gemmery._calls.lookup import Choice
+from gemmery._measuring.profiling import Measurement, measure
+from gemmery._measuring.report import Section, check_report_path, write_report
+from gemmery._settings import Settings
 from gemmery.cli import options
 from gemmery.cli.build import compile_with_progress
 from gemmery.cli.device_choice import named_device, usual_device
 from gemmery.cli.output import counted, print_json, progress
 from gemmery.cli.problem_options import Described, with_problem_options
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.execution import check_simulated_size
-from gemmery.lookup import Choice
-from gemmery.profiling import Measurement, measure
-from gemmery.report import Section, check_report_path, write_report
 from gemmery.runtime.catalog import Catalog, Files
 from gemmery.runtime.devices.base import Device
-from gemmery.runtime.problem import Problem
+from gemmery.runtime.problem import Problem, request_of
 from gemmery.runtime.request import Request
 from gemmery.runtime.selection import Estimate, Family, Verdict, best
-from gemmery.settings import Settings
 
 
 @with_problem_options
@@ -54,12 +54,12 @@ def profile(
     if 0 in (m, n, batch):
         raise GemmeryError("the result is empty, so nothing is launched; make M, N and the batch at least 1")
     if catalog is None:
-        catalog, estimates = _compile_family(on, problem.request)
+        catalog, estimates = _compile_family(on, request_of(problem))
     else:
-        estimates = _supported(catalog.explain(problem), problem.request)
+        estimates = _supported(catalog.explain(problem), request_of(problem))
     records = {record.name: record for record in catalog}
     choices = [
-        Choice(problem.request, records[name], Files.of(catalog, records[name]), estimate.splits)
+        Choice(request_of(problem), records[name], Files.of(catalog, records[name]), estimate.splits)
         for name, estimate in estimates.items()
     ]
 
@@ -70,7 +70,7 @@ def profile(
             advance()
     # The sort is stable, so without timings the model's order stands.
     results.sort(key=lambda result: (not result.fault, -(result.seconds or 0)))
-    title = f"{m}x{n}x{k}{f', batch {batch}' if batch > 1 else ''}, {problem.request.operation}"
+    title = f"{m}x{n}x{k}{f', batch {batch}' if batch > 1 else ''}, {request_of(problem).operation}"
     if as_json:
         print_json([_summary(result) for result in results])
     else:
@@ -93,7 +93,7 @@ def _supported(verdicts: list[Verdict], request: Request) -> dict[str, Estimate]
 
 def _compile_family(device: Device, request: Request) -> tuple[Catalog, dict[str, Estimate]]:
     """The cache, once it holds the default instances that support the request, and their estimates."""
-    from gemmery.on_demand import family
+    from gemmery._calls.on_demand import family
 
     settings, instances = Settings.current(), family(request)
     if not settings.may_compile:

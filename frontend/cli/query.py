@@ -12,11 +12,11 @@ from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
 from gemmery.runtime.catalog import Catalog, Files
-from gemmery.runtime.problem import Problem
+from gemmery.runtime.problem import Problem, request_of
 from gemmery.runtime.selection import Verdict, best
 
 if TYPE_CHECKING:
-    from gemmery.inspection import Inspection
+    from gemmery._building.inspection import Inspection
 
 
 def list_instances(
@@ -74,7 +74,7 @@ def select(
         compute_units=compute_units, device_model=device_model, **described,
     )  # fmt: skip
     verdicts = catalog.explain(problem)
-    chosen = best(verdicts, problem.request)
+    chosen = best(verdicts, request_of(problem))
     if chosen.unused:
         warn(chosen.unused)
     if as_json:
@@ -115,7 +115,7 @@ def show(
     catalog = Catalog(path)
     record = catalog[name]
     files = Files.of(catalog, record)
-    from gemmery.inspection import assembly_of, inspect
+    from gemmery._building.inspection import assembly_of, inspect
 
     if source or assembly:
         echo(files.source() if source else assembly_of(record, files), nl=False)

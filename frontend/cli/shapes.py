@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gemmery._shapes import Shape, read_shapes
+from gemmery._shapes.reading import merged
+from gemmery._shapes.values import describe_ms, parse_ms
 from gemmery.cli import options
 from gemmery.cli.output import print_json, print_table, warn
-from gemmery.shapes import Shape, read_shapes
-from gemmery.shapes.reading import merged
-from gemmery.shapes.values import describe_ms, parse_ms
 
 ShapeFiles = Annotated[
     list[Path] | None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, echo
 
+from gemmery._shapes.shape import ladder
 from gemmery.cli import options, shapes
 from gemmery.cli.build import compile_with_progress
 from gemmery.cli.output import counted, print_json, warn
@@ -15,10 +16,9 @@ from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import Catalog
 from gemmery.runtime.problem import Problem
-from gemmery.shapes.shape import ladder
 
 if TYPE_CHECKING:
-    from gemmery.tuning import Job
+    from gemmery._tuning.tuner import Job
 
 
 @with_problem_options
@@ -47,9 +47,9 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Time the leading instances for each problem, and store the fastest right one. Run it again to resume."""
-    from gemmery import tuning
-    from gemmery.report import check_report_path
-    from gemmery.workers import open_workers
+    from gemmery._measuring.report import check_report_path
+    from gemmery._tuning.tuner import TOP, Tuner, raise_failures
+    from gemmery._tuning.workers import open_workers
 
     if top and every:
         raise GemmeryError("--top and --all contradict each other; leave one out")
@@ -64,7 +64,7 @@ def tune(
     target = target and find_target(target).name
     catalog = None if path is None else Catalog(path)
     listed = shapes.read_files(files or (), tp, m_range, dtype)
-    tuner = tuning.Tuner(catalog, None if every else top or tuning.TOP, again)
+    tuner = Tuner(catalog, None if every else top or TOP, again)
 
     lines = sys.stderr if as_json else sys.stdout
     # Ray prints its own news of dead workers, which is no result.
@@ -91,7 +91,7 @@ def tune(
         echo(f"{counted(new, 'problem')} tuned, {old} tuned before, in {tuner.folder}")
     if html:
         _report(html, [job for job in jobs if job.measurements])
-    tuning.raise_failures(jobs)
+    raise_failures(jobs)
 
 
 def _model_seconds(job: "Job") -> float | None:
@@ -133,7 +133,7 @@ def _summary(job: "Job") -> dict[str, object]:
 
 def _report(path: Path, jobs: "list[Job]") -> None:
     """A page is for one kind of card, so those after the first get numbered files."""
-    from gemmery.report import Section, write_report
+    from gemmery._measuring.report import Section, write_report
 
     if not jobs:
         warn(f"nothing was timed, so {path} is not written; --again times what has been tuned before")

@@ -10,13 +10,13 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from gemmery import verification
+from gemmery._devices import open_device
+from gemmery._measuring import verification
 from gemmery.cli import options
 from gemmery.cli.device_choice import named_device
 from gemmery.cli.output import counted, progress
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
-from gemmery.devices import open_device
 from gemmery.runtime.catalog import Catalog, Files
 
 Task = tuple[str, Record, Files]  # the first is a device's name

@@ -8,9 +8,9 @@ if find_spec("torch") is None:
         name="torch",
     )
 
-from gemmery.torch.functional import gemm
-from gemmery.torch.modules import Linear, SwiGLU
-from gemmery.torch.swapping import swap
-from gemmery.torch.workload import problems
+from gemmery.torch._functional import gemm
+from gemmery.torch._modules import Linear, SwiGLU
+from gemmery.torch._swapping import swap
+from gemmery.torch._workload import problems
 
 __all__ = ["Linear", "SwiGLU", "gemm", "problems", "swap"]

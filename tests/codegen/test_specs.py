@@ -9,9 +9,10 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError, Problem, Spec
-from gemmery.building import expand_all
-from gemmery.codegen.spec.family import read_specs, shipped_families
+from gemmery._building.build import expand_all
+from gemmery.codegen.spec.family import operations_of, read_specs, shipped_families
 from gemmery.codegen.spec.operation import Operation
+from gemmery.runtime.problem import request_of
 
 FULL = Spec(
     dtypes=["f16", "bf16 x i8"],
@@ -26,14 +27,14 @@ FULL = Spec(
 
 
 def operation(**fields: Any) -> Operation:
-    return Problem(1, 1, 1, target="gfx942", **fields).request.operation
+    return request_of(Problem(1, 1, 1, target="gfx942", **fields)).operation
 
 
 def test_an_axis_takes_one_value_or_a_list_under_either_name() -> None:
     assert Spec(dtype=np.float16, layout="RCR", tile="128x128x64", pipelines="double") == Spec(
         dtypes=["half"], layouts=["rcr"], tiles=[(128, 128, 64)], pipeline=["double"]
     )
-    assert len(FULL.operations()) == 2 * 2 * 2
+    assert len(operations_of(FULL)) == 2 * 2 * 2
 
 
 @pytest.mark.parametrize("tile", ["64X64X32", "64, 64, 32", tuple(np.array([64, 64, 32]))])
@@ -65,8 +66,10 @@ def test_fields_must_be_named() -> None:
 
 
 def test_an_operand_is_needed_by_only_some_of_the_formulas() -> None:
-    assert len(Spec(dtypes="f16", a_op=[None, "a * s"], operands={"a_op:s": "f32[k]"}).operations()) == 2
-    assert len(Spec(dtypes="f16", epilogue=["acc + x", "acc + y"], operands={"x": "f32", "y": "f32"}).operations()) == 1
+    assert len(operations_of(Spec(dtypes="f16", a_op=[None, "a * s"], operands={"a_op:s": "f32[k]"}))) == 2
+    assert (
+        len(operations_of(Spec(dtypes="f16", epilogue=["acc + x", "acc + y"], operands={"x": "f32", "y": "f32"}))) == 1
+    )
 
 
 def test_a_problem_refuses_an_operand_for_a_formula_that_does_not_read_it() -> None:

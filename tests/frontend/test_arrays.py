@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemmery import arrays
-from gemmery.arrays import View
+from gemmery._calls import arrays
+from gemmery._calls.arrays import View
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from support.exporters import CUDA, Elsewhere
@@ -171,7 +171,7 @@ def test_other_kinds_need_out() -> None:
 
 def test_no_framework_is_imported() -> None:
     script = (
-        "import sys, numpy; from gemmery import arrays; arrays.view(numpy.ones(1, 'f4'), 'a');"
+        "import sys, numpy; from gemmery._calls import arrays; arrays.view(numpy.ones(1, 'f4'), 'a');"
         "print(sorted({'torch', 'cupy', 'jax'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gemmery import Catalog, Spec
-from gemmery.building import expand_all
+from gemmery._building.build import expand_all
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.toolchains import CompileError
 from gemmery.codegen.toolchains.amd import BundledClang

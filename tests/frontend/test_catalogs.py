@@ -11,7 +11,7 @@ import pytest
 
 import gemmery
 from gemmery import Catalog, GemmeryError, Problem, Spec
-from gemmery.devices import open_device
+from gemmery._devices import open_device
 from gemmery.runtime.catalog import Files
 from support.reference import assert_close, matrices, normal, product, wide
 from support.rigs import Rig, on_cdna_and_gpu
@@ -120,7 +120,7 @@ def test_listed_catalogs_come_before_compiling(built: Catalog, tmp_path: Path, m
 def test_with_compiling_forbidden_only_what_is_built_runs(built: Catalog, monkeypatch: pytest.MonkeyPatch) -> None:
     run_plain()
     monkeypatch.setenv("GEMMERY_COMPILE", "0")
-    monkeypatch.delattr("gemmery.on_demand.build_instances")
+    monkeypatch.delattr("gemmery._calls.on_demand.build_instances")
     assert run_plain() in Catalog(os.environ["GEMMERY_CACHE"])
     with pytest.raises(GemmeryError, match="GEMMERY_COMPILE=0 forbids compiling; build it with `gemmery build`"):
         run_plain(epilogue="acc * 1234")

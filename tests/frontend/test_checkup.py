@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import gemmery
+from gemmery._devices import gpu_names
 from gemmery.cli.checkup import SIZES
-from gemmery.devices import gpu_names
 from support.scripted import Script
 
 

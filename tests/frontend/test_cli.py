@@ -17,6 +17,7 @@ import pytest
 import gemmery
 from gemmery.cli import main
 from gemmery.codegen.spec import index
+from gemmery.runtime.problem import request_of
 
 SPEC = """
 [[spec]]
@@ -169,7 +170,9 @@ def test_verify_in_processes(cli):
 def test_verify_and_profile_fail_on_a_wrong_result(cli, copy):
     # This instance now claims to be a plain sum, but still applies the ReLU.
     path, record = copy.path / index.INDEX, copy["32x64x64"]
-    summed = gemmery.Problem(1, 1, 1, target="gfx942", epilogue="acc + d", operands={"d": "f16[n]"}).request.operation
+    summed = request_of(
+        gemmery.Problem(1, 1, 1, target="gfx942", epilogue="acc + d", operands={"d": "f16[n]"})
+    ).operation
     path.write_text(index.dump(dataclasses.replace(one, operation=summed) if one is record else one for one in copy))
     problem = "-m 8 -n 8 -k 8 --epilogue 'acc + d' --operand 'd=f16[n]'"
     for command in (f"verify {copy.path} 32x64x64", f"profile {copy.path} {problem}"):

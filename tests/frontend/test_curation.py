@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 
 import gemmery
-from gemmery.building import expand_all
+from gemmery._building.build import expand_all
 from gemmery.cli import main
 from gemmery.codegen import storage
 from gemmery.codegen.spec import index, tunings
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.tuned import result_for
 
 PLAIN = gemmery.Spec(dtypes="f16", tiles=[(32, 64, 64), (64, 64, 64), (128, 128, 64)])
@@ -51,7 +52,7 @@ def instance(part, folder="full"):
 
 def result(part, seconds=1e-5, m=256, **card):
     problem = gemmery.Problem(m, 256, 256, target="gfx942", device_model="MI300X", **card)
-    return result_for(problem.request, instance(part).name, 1, seconds)
+    return result_for(request_of(problem), instance(part).name, 1, seconds)
 
 
 def names(folder, part=""):
@@ -135,7 +136,7 @@ def test_prune_keeps_what_a_nearby_result_needs_to_be_taken(cli):
     Path("full", index.INDEX).write_text(index.dump(replace(one.record, build=build) for one in family.values()))
     tuned = gemmery.Problem(64, 4096, 4096, target="gfx942", device_model="MI300X")
     third = gemmery.Catalog("full").candidates(tuned)[2]
-    storage.store_results(Path("full"), [result_for(tuned.request, third.name, 1, 1e-5)])
+    storage.store_results(Path("full"), [result_for(request_of(tuned), third.name, 1, 1e-5)])
     Path("shapes.csv").write_text("m,n,k\n33,4096,4096\n110,4096,4096\n")
 
     cli("prune full --shapes shapes.csv -o slim")

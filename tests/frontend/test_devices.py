@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery import GemmeryError, plans
+from gemmery import GemmeryError
+from gemmery._calls import plans
 from support.exporters import CUDA, ROCM, Elsewhere
 from support.hip_stand_in import run_with_stand_in
 from support.reference import matrices, normal

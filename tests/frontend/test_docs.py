@@ -8,10 +8,10 @@ from typing import get_args
 import pytest
 
 import gemmery
-from gemmery.building import expand_all
+from gemmery._building.build import expand_all
+from gemmery._devices import gpu_names
 from gemmery.codegen.spec import axes
 from gemmery.codegen.spec.family import shipped_families
-from gemmery.devices import gpu_names
 
 ROOT = Path(__file__).parents[2]
 AXES = (axes.InstructionKind, axes.PipelineName, axes.ScheduleName, axes.StoreName)

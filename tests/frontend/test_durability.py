@@ -16,16 +16,18 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery import Catalog, GemmeryError, Problem, on_demand
+from gemmery import Catalog, GemmeryError, Problem
+from gemmery._calls import on_demand
+from gemmery._calls.prepared import forget_calls
+from gemmery._devices import open_device
 from gemmery.codegen import builder, storage
 from gemmery.codegen.render import render
 from gemmery.codegen.spec import index, tunings
 from gemmery.codegen.spec.targets import find_target
 from gemmery.codegen.toolchains import discovery, find_toolchain, host, process
 from gemmery.codegen.toolchains.host import HostCompiler
-from gemmery.devices import open_device
-from gemmery.plans import forget_calls
 from gemmery.runtime.catalog import Files
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.tuned import result_for
 from support.faults import ALLOCATING, CHANGES, Child, at_change
 from support.kernels import instance
@@ -68,7 +70,7 @@ def build(folder, instances=INSTANCES[:2]):
 
 
 def result(m):
-    return result_for(Problem(m, 64, 64, target="gfx942").request, INSTANCES[0].name, 1, 1e-5)
+    return result_for(request_of(Problem(m, 64, 64, target="gfx942")), INSTANCES[0].name, 1, 1e-5)
 
 
 def sound_names(folder):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import pytest
 
 import gemmery
-from gemmery.export import files
-from gemmery.export.files import export
+from gemmery._export import files
+from gemmery._export.files import export
 from support.export import interface
 from support.export.building import HERE, cmake, needs_cmake, recorders, run
 from support.export.cases import AWKWARD_FORMULA, OPERATIONS, TUNED_CASES, make_catalog

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import gemmery
-from gemmery.devices import gpu_names, open_device
-from gemmery.export import files
-from gemmery.export.files import export
+from gemmery._devices import gpu_names, open_device
+from gemmery._export import files
+from gemmery._export.files import export
 from gemmery.runtime.catalog import Files
 from support.export.building import HERE, STRICT, cmake, needs_cmake, run
 from support.hip_stand_in import StandIn

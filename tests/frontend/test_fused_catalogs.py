@@ -7,13 +7,14 @@ import pytest
 from typer.testing import CliRunner
 
 import gemmery
+from gemmery._devices import open_device
+from gemmery._measuring.trial import Trial
+from gemmery._measuring.verification import ragged_requests, verify
 from gemmery.cli import app
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Rule
-from gemmery.devices import open_device
 from gemmery.runtime.catalog import Files
-from gemmery.trial import Trial
-from gemmery.verification import ragged_requests, verify
+from gemmery.runtime.problem import request_of
 
 TARGET = "gfx942"
 OPERATIONS = {
@@ -45,8 +46,8 @@ def test_verify_passes_a_right_kernel_and_a_trial_catches_a_near_miss(catalog, n
     record, device = catalog.select(problem(name)), open_device(f"sim:{TARGET}")
     files = Files.of(catalog, record)
     assert verify(device, record, files) is None
-    assert Trial(device, problem(name, batch=2).request).check(record, files, 1) is None
-    assert "are wrong" in Trial(device, problem(name, **NEAR_MISSES[name]).request).check(record, files, 1)
+    assert Trial(device, request_of(problem(name, batch=2))).check(record, files, 1) is None
+    assert "are wrong" in Trial(device, request_of(problem(name, **NEAR_MISSES[name]))).check(record, files, 1)
 
 
 def test_verify_stays_within_a_limit_on_n(catalog):

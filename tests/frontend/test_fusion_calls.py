@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.calls import bind_tensors, read_options, read_tensors
+from gemmery._calls.arguments import bind_tensors, read_options, read_tensors
+from gemmery._calls.on_demand import family
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.on_demand import family
+from gemmery.runtime.problem import request_of
 
 SIM = "sim:gfx942"
 M, N, K = 130, 140, 260
@@ -151,6 +152,6 @@ def test_each_spelling_of_a_transform_keeps_its_own_names():
     for name in ("scale", "gain"):
         problem = gemmery.Problem(8, 8, 8, target="gfx942", b_op=f"b * {name}", operands={name: "f16[n]"})
         spellings = {
-            (one.operation.b_op.written, *one.operation.b_op.names) for one in family(problem.request).values()
+            (one.operation.b_op.written, *one.operation.b_op.names) for one in family(request_of(problem)).values()
         }
         assert spellings == {(f"b * {name}", name)}

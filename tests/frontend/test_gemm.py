@@ -10,7 +10,7 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
-from gemmery.devices import gpu_names
+from gemmery._devices import gpu_names
 from support.reference import assert_close, matrices, normal, product, wide
 from support.rigs import Rig, TorchRig, on_cdna, on_cdna_and_gpu, on_gpu
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmery.devices import gpu_names
+from gemmery._devices import gpu_names
 
 GUIDES = Path(__file__).parents[2] / "docs" / "guides"
 NEEDS = {"from-ck": ["cmake"], "own-epilogue": ["torch"], "ship-a-catalog": ["torch", "transformers"]}

@@ -14,8 +14,8 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
+from gemmery._devices import open_device
 from gemmery.codegen.spec.axes import SCHEDULES
-from gemmery.devices import open_device
 from support.reference import Array, assert_close, matrices, normal, product, wide
 from support.rigs import Rig, TorchRig, on_cdna, on_cdna_and_gpu, on_gpu
 

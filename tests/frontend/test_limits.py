@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import pytest
 
 from gemmery import Catalog, GemmeryError, Spec
+from gemmery._shapes import read_shapes
 from gemmery.codegen.spec import expressions, family
-from gemmery.shapes import read_shapes
+from gemmery.codegen.spec.family import operations_of
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def within(seconds):
 def test_a_family_past_the_limit_is_refused_before_any_work(monkeypatch):
     tiles = [(16 * m, 16 * n, 64) for m in range(1, 51) for n in range(1, 51)]
     at_the_limit = {"dtypes": ["f16", "bf16"], "layouts": ["rcr", "rrr"], "tiles": tiles}
-    assert len(Spec(**at_the_limit).operations()) * len(tiles) == family.MAX_COMBINATIONS
+    assert len(operations_of(Spec(**at_the_limit))) * len(tiles) == family.MAX_COMBINATIONS
     monkeypatch.delattr(family, "define")
     with pytest.raises(
         GemmeryError, match=r"20000 combinations \(2 dtypes x 2 layouts x 2 store x 2500 tiles\).*split"

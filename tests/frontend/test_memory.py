@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import pytest
 
 import gemmery
-from gemmery import plans, replays
-from gemmery.devices import gpu_names, open_device
+from gemmery._calls import prepared, replays
+from gemmery._devices import gpu_names, open_device
 from gemmery.runtime.devices.cuda import CudaDevice
 from gemmery.runtime.devices.sim import Simulator
 
@@ -57,11 +57,11 @@ def caller(on: str, most: int, **options: Any) -> Callable[[int, float], object]
 
 @pytest.fixture(autouse=True)
 def _remember_nothing_else() -> Iterator[None]:
-    plans.forget_calls()
+    prepared.forget_calls()
     gc.freeze()  # or each collection would walk all of torch
     yield
     gc.unfreeze()
-    plans.forget_calls()
+    prepared.forget_calls()
 
 
 @pytest.mark.parametrize(

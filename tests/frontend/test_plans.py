@@ -113,7 +113,7 @@ def test_a_new_m_or_alpha_compiles_nothing_for_a_named_instance(rig: Rig, monkey
         return str(plan.instance.name)
 
     name = run(72, 1, schedule="tiles")
-    monkeypatch.delattr("gemmery.on_demand.build_instances")
+    monkeypatch.delattr("gemmery._calls.on_demand.build_instances")
     assert {run(m, alpha, instance=name) for m, alpha in [(1, 0.5), (3, 2), (300, 0.25)]} == {name}
 
 
@@ -136,3 +136,64 @@ def test_a_named_instance_says_why_it_refuses(rig: Rig) -> None:
         gemmery.gemm(*matrices(40, 72, 64), instance=name, splits=2, device=rig.device)
     with pytest.raises(GemmeryError, match=f"no instance named '{name}' computes f16 x f16 -> f16, rrr"):
         gemmery.gemm(*matrices(40, 72, 64, "rr"), instance=name, device=rig.device)
+
+
+@on_cdna_and_gpu
+def test_a_list_of_groups_is_planned_and_run_on_other_arrays(rig: Rig) -> None:
+    def drawn(seed: int) -> list[tuple[Any, Any]]:
+        return [matrices(*sizes, seed=seed) for sizes in [(5, 72, 64), (0, 72, 64), (140, 16, 32)]]
+
+    def put(problems: list[tuple[Any, Any]]) -> list[list[Any]]:
+        return [[rig.put(problem[side]) for problem in problems] for side in (0, 1)]
+
+    plan = gemmery.plan(*put(drawn(0)), device=rig.device)
+    assert "3 groups" in repr(plan)
+    for problems in (drawn(1), drawn(2)):
+        outs = [rig.blank((len(a), b.shape[1])) for a, b in problems]
+        plan(*put(problems), out=outs, workspace=rig.blank((plan.workspace_bytes,), np.int8))
+        for problem, out, new in zip(problems, outs, plan(*put(problems)), strict=True):
+            assert_close(rig.get(out), *product(*problem))
+            assert_close(rig.get(new), *product(*problem))
+
+
+@on_cdna_and_gpu
+def test_packed_groups_are_planned_and_their_offsets_may_change(rig: Rig) -> None:
+    a, b = normal(0, 48, 64), normal(1, 2, 72, 64).mT
+    x, w = rig.put(a), rig.put(b)
+    plan = gemmery.plan(x, w, offsets=rig.put(np.int32([10, 48])), device=rig.device)
+    for end, given in ((10, {}), (33, {"offsets": rig.put(np.int32([33, 48]))}), (10, {})):
+        out = rig.get(plan(x, w, out=rig.blank((48, 72)), **given))
+        assert_close(out[:end], *product(a[:end], b[0]))
+        assert_close(out[end:], *product(a[end:], b[1]))
+
+
+def test_groups_that_differ_from_the_plan_are_refused() -> None:
+    (a, b), ends, out = matrices(8, 72, 64), np.int32([8]), np.zeros((8, 72), np.float16)
+    listed, plain = gemmery.plan([a, a], [b, b], device="sim:gfx942"), gemmery.plan(a, b, device="sim:gfx942")
+    for message, call in {
+        "a has 1 entries and the plan is for 2 groups": lambda: listed([a], [b]),
+        r"group 1: a is f16 \(7, 64\)": lambda: listed([a, a[1:]], [b, b]),
+        "out of group . overlaps out of group": lambda: listed([a, a], [b, b], out=[out, out]),
+        "lists, which take no offsets": lambda: listed([a, a], [b, b], offsets=ends),
+        "offsets is in only one of the plan and this call": lambda: plain(a, b, offsets=ends),
+    }.items():
+        with pytest.raises(GemmeryError, match=message):
+            call()
+
+
+@on_cdna_and_gpu
+def test_a_plan_is_measured_on_data_of_its_own(rig: Rig) -> None:
+    (a, b), out = matrices(40, 72, 64), rig.blank((40, 72))
+    plan = gemmery.plan(rig.put(a), rig.put(b), out=out, device=rig.device)
+    measured = plan.measure()
+    assert (measured.instance, measured.fault, measured.flops) == (plan.instance, None, 2 * 40 * 72 * 64)
+    assert (measured.seconds is None) == gemmery.device_info(rig.device).simulated
+    assert np.isnan(rig.get(out)).all()
+
+
+def test_any_strides_can_be_measured() -> None:
+    a, b, ends = normal(0, 48, 64), normal(1, 2, 72, 64).mT, np.int32([10, 0, 48, 0])
+    assert gemmery.plan(a[::-1], b[0, :, ::-1], device="sim:gfx942").measure().fault is None
+    assert gemmery.plan(a, b, offsets=ends[::2], device="sim:gfx942").measure().fault is None
+    with pytest.raises(GemmeryError, match="nothing is launched"):
+        gemmery.plan([], []).measure()

@@ -15,6 +15,7 @@ import pytest
 
 import gemmery
 from gemmery import Catalog, GemmeryError, Problem, Spec
+from gemmery._shapes import read_shapes
 from gemmery.codegen.formula import emit, named_epilogues
 from gemmery.codegen.formula.functions import CALLABLE
 from gemmery.codegen.spec import index, tunings
@@ -25,8 +26,8 @@ from gemmery.codegen.spec.family import read_specs
 from gemmery.codegen.spec.record import Build
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.launch import Runner
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.tuned import result_for
-from gemmery.shapes import read_shapes
 from support.kernels import built, instance
 from support.mutation import corrupted, garbled, mutated
 
@@ -105,7 +106,7 @@ def spec_file(rng, folder):
 def _read_shapes(path, data):
     path.write_bytes(data)
     for shape in read_shapes(path).shapes:
-        assert shape.problem("gfx1100").request
+        assert request_of(shape.problem("gfx1100"))
 
 
 def shape_file(rng, folder):
@@ -132,7 +133,7 @@ def _catalog():
     for path in record.build[:2]:
         Path(folder.name, path).parent.mkdir()
         shutil.copy(files.folder / path, Path(folder.name, path))
-    results = [result_for(Problem(m, **PROBLEM).request, record.name, 2, 1e-5) for m in (32, 48)]
+    results = [result_for(request_of(Problem(m, **PROBLEM)), record.name, 2, 1e-5) for m in (32, 48)]
     Path(folder.name, index.INDEX).write_text(index.dump([record]))
     return folder, index.dump([record, replace(record, name=record.name + "_too")]), tunings.dump(results)
 
@@ -179,7 +180,7 @@ def index_with_tensor_maps(rng, folder):
     problem = Problem(64, 256, 256, **HOPPER)
     record = Catalog(folder).select(problem)
     device = Mock(encode=lambda *_: b"", resident_clusters=lambda *_: 1)
-    Runner(device, record, Mock(), problem.request, 1).pack(dict.fromkeys(problem.request.groups[0], 0), 0)
+    Runner(device, record, Mock(), request_of(problem), 1).pack(dict.fromkeys(request_of(problem).groups[0], 0), 0)
 
 
 def record_expression(rng, folder):

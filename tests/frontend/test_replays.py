@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gemmery
-from gemmery import plans
+from gemmery._calls import plans
 
 torch = pytest.importorskip("torch")
 

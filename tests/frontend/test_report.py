@@ -10,10 +10,11 @@ from xml.etree.ElementTree import TreeBuilder
 import pytest
 
 import gemmery
+from gemmery._calls.on_demand import family
+from gemmery._measuring.profiling import Measurement
+from gemmery._measuring.report import Section, write_report
 from gemmery.codegen.spec.targets import find_target
-from gemmery.on_demand import family
-from gemmery.profiling import Measurement
-from gemmery.report import Section, write_report
+from gemmery.runtime.problem import request_of
 
 CARD = SimpleNamespace(name="hip:0", model="MI300X", target=find_target("gfx942"), compute_units=304, simulated=False)
 FLOPS, BYTES = 2e12, 2e9
@@ -50,7 +51,7 @@ def text(element):
 
 def section(*seconds, title="a problem", dtype="f16", flops=FLOPS):
     """One instance for each time, or a failure for None. The model takes the first for the best."""
-    instances = family(gemmery.Problem(1, 1, 1, target="gfx942", dtype=dtype).request).values()
+    instances = family(request_of(gemmery.Problem(1, 1, 1, target="gfx942", dtype=dtype))).values()
     measurements = [
         Measurement(instance.record, 1, None if time else "out[0, 0] is <nan>", time, flops, BYTES)
         for instance, time in zip(instances, seconds, strict=False)

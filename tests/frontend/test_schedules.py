@@ -5,7 +5,7 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
-from gemmery.devices import open_device
+from gemmery._devices import open_device
 from support.reference import assert_close, matrices, normal, product, wide
 from support.rigs import Rig, TorchRig, on_cdna, on_cdna_and_gpu
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from gemmery import GemmeryError, Problem
+from gemmery._shapes import read_shapes
 from gemmery.cli import main
-from gemmery.shapes import read_shapes
+from gemmery.runtime.problem import request_of
 
 HIPBLASLT = "hipblaslt-bench --api_method c -m 96 -n 8 -k 64 --transA T --transB N"
 BF16 = "--a_type bf16_r --b_type bf16_r --c_type bf16_r --d_type bf16_r"
@@ -41,11 +42,11 @@ def sizes(found):
 
 
 def operation(shape, target="gfx942"):
-    return shape.problem(target).request.operation
+    return request_of(shape.problem(target)).operation
 
 
 def operation_of(**keywords):
-    return Problem(1, 1, 1, target="gfx942", **keywords).request.operation
+    return request_of(Problem(1, 1, 1, target="gfx942", **keywords)).operation
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from gemmery import GemmeryError
-from gemmery.shapes import read_shapes
+from gemmery._shapes import read_shapes
+from gemmery.runtime.problem import request_of
 
 LLAMA_70B = {
     **{"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80},
@@ -81,7 +82,7 @@ def test_experts_are_packed_groups_with_a_row_for_each_choice(layers):
     assert list(found) == ["qkv", "attention_out", "router", "experts_gate_up", "experts_down", "head"]
     experts = found["experts_down"]
     assert (experts.ms, experts.groups, experts.n, experts.k) == ((2, 32), 8, 8192, 14336)
-    assert experts.problem("gfx942").request.operation.grouping == "packed"
+    assert request_of(experts.problem("gfx942")).operation.grouping == "packed"
 
 
 def test_deepseek_has_latent_attention_and_block_scales(layers):
@@ -91,7 +92,7 @@ def test_deepseek_has_latent_attention_and_block_scales(layers):
         *[(512, 7168), (7168, 256), (512, 7168), (7168, 256), (16160, 7168)],
     ]
     assert (found["down"].count, found["shared_down"].count, found["experts_down"].ms) == (3, 58, range(8, 65537, 8))
-    operation = found["q_up"].problem("gfx942").request.operation
+    operation = request_of(found["q_up"].problem("gfx942")).operation
     assert (operation.a, operation.scale_block, found["head"].dtypes.a) == ("e4m3fnuz", (1, 128, 128), "bf16")
 
 

@@ -11,13 +11,14 @@ import pytest
 
 import gemmery
 from gemmery import Catalog, GemmeryError, Problem, Spec
-from gemmery.building import expand_all, expand_for
+from gemmery._building.build import expand_all, expand_for
+from gemmery._shapes import read_shapes
 from gemmery.cli import main
 from gemmery.codegen.spec import index
 from gemmery.codegen.spec.family import read_specs, shipped_families
 from gemmery.codegen.spec.record import Build
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.selection import Family
-from gemmery.shapes import read_shapes
 
 LLAMA_8B = {
     **{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32},
@@ -38,8 +39,8 @@ def whole_family(target="gfx942", **fields):
 def worst_slowdown(catalog, family, problems):
     """Of the catalog's own choice, beside the whole family's."""
     return max(
-        family.modelled(problem.request)[family.positions[catalog.select(problem).name]]
-        / family.choose(problem.request).estimate.seconds
+        family.modelled(request_of(problem))[family.positions[catalog.select(problem).name]]
+        / family.choose(request_of(problem)).estimate.seconds
         for problem in problems
     )
 
@@ -97,7 +98,7 @@ def test_an_expert_layer_is_served_at_every_number_of_rows(indexed, tmp_path):
 def test_one_problem_gets_its_winner_and_the_instance_that_takes_everything(indexed, target):
     catalog, problem = indexed(chosen([SKINNY], target=target)), replace(SKINNY, target=target)
     assert len(catalog) == 2
-    assert catalog.select(problem).name == whole_family(target).choose(problem.request).instance.name
+    assert catalog.select(problem).name == whole_family(target).choose(request_of(problem)).instance.name
     assert catalog.select(replace(problem, m=77, n=13, k=5, alignment=2)).aligned == "none"
 
 
@@ -107,13 +108,13 @@ def test_a_ragged_problem_gets_the_best_of_those_that_take_it(indexed):
 
 
 def test_more_candidates_are_the_models_leaders():
-    leaders = {verdict.instance.name for verdict in whole_family().judge(SKINNY.request)[:4]}
+    leaders = {verdict.instance.name for verdict in whole_family().judge(request_of(SKINNY))[:4]}
     assert {one.name for one in chosen([SKINNY], candidates=4) if one.aligned != "none"} == leaders
 
 
 def test_the_cards_compute_units_count():
     problem = replace(SKINNY, m=512, n=1024)
-    winner = whole_family().choose(replace(problem, compute_units=4).request).instance.name
+    winner = whole_family().choose(request_of(replace(problem, compute_units=4))).instance.name
     assert winner in {one.name for one in chosen([problem], units=4)} - {one.name for one in chosen([problem])}
 
 
@@ -141,8 +142,8 @@ def test_your_own_spec_takes_the_sizes_whatever_its_types_but_a_shipped_one_does
     specs = [spec.model_copy(update={"layouts": ("rrr",)}) for spec in specs]
     offered = {one.operation for one in expand_all(specs, "gfx942")["gfx942"].instances.values()}
     small = replace(SKINNY, n=64, lda=4096, ldb=4096)
-    assert {one.operation for one in chosen([small], specs)} == offered | {small.request.operation}
-    assert {one.operation for one in chosen([small], ["grouped"], note=str)} == {small.request.operation}
+    assert {one.operation for one in chosen([small], specs)} == offered | {request_of(small).operation}
+    assert {one.operation for one in chosen([small], ["grouped"], note=str)} == {request_of(small).operation}
 
 
 def test_a_slim_catalog_is_built_and_runs(tmp_path):

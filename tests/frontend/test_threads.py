@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery import devices, plans, replays
+from gemmery import _devices as devices
+from gemmery._calls import prepared, replays
 
 THREADS = 8
 
@@ -68,7 +69,7 @@ def test_each_thread_gets_its_own_answers_while_what_is_remembered_turns_over(
                 results.append(gemmery.gemm(lefts[thread, :m], w.T, operands={"d": d[:m]}, **options))
                 results.append(plan(lefts[thread], w.T))
                 if step == thread:
-                    plans.forget_calls()
+                    prepared.forget_calls()
             return [result.cpu().numpy() for result in results]
 
     for thread, results in enumerate(together(work)):

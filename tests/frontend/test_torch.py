@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery import GemmeryError, plans
-from gemmery.devices import gpu_names
+from gemmery import GemmeryError
+from gemmery._calls import plans
+from gemmery._devices import gpu_names
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -16,7 +17,7 @@ F = torch.nn.functional
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from gemmery.torch import gemm  # noqa: E402
-from gemmery.torch.call import Call  # noqa: E402
+from gemmery.torch._call import Call  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU was found")
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -12,13 +12,14 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
-from gemmery.devices import gpu_names, open_device
+from gemmery._devices import gpu_names, open_device
+from gemmery.runtime.problem import request_of
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from gemmery.torch import Linear, SwiGLU, gemm, problems, swap  # noqa: E402
-from gemmery.torch.modules import ACTIVATIONS  # noqa: E402
+from gemmery.torch._modules import ACTIVATIONS  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU was found")
@@ -214,7 +215,7 @@ def test_problems_are_the_fused_operations_and_those_of_training():
     found = problems(model, "1..6", target="gfx942", dtype="bf16")
     layers = [("silu(acc0) * acc1", H), ("gelu(acc + bias)", H), ("acc", H), ("acc", 8)]
     assert [(one.epilogue, one.n, one.m) for one in found] == [(*layer, m) for layer in layers for m in (1, 2, 4, 6)]
-    assert {one.request.operation.a for one in found} == {"bf16"}
+    assert {request_of(one).operation.a for one in found} == {"bf16"}
     assert type(model[2]) is nn.Linear
     with torch.no_grad():
         found = problems(model[2], 16, target="gfx942", training=True)
@@ -238,7 +239,7 @@ def test_a_catalog_of_its_problems_serves_a_model_with_no_compiling(on, training
     theirs = nn.Sequential(Gated(), *([Dense(nn.Tanh()), Dense(nn.GELU())] if training else [])).to(on, BF16)
     model, x = copy.deepcopy(theirs), tokens(on).requires_grad_()
     catalog = gemmery.build(shapes=problems(model, M, target=target(), training=training), out=tmp_path)
-    monkeypatch.setattr("gemmery.lookup._unbuilt", None)
+    monkeypatch.setattr("gemmery._calls.lookup._unbuilt", None)
     assert swap(model, catalog=catalog)["0"] == "silu(acc0) * acc1"
     agree(model, theirs, x)
     agree(model, theirs, tokens(on, 3))
@@ -260,7 +261,7 @@ def test_a_catalog_built_from_a_config_serves_the_fused_layers_in_parts(on, tmp_
     sizes = {"hidden_size": H, "intermediate_size": H, "num_attention_heads": 2, "vocab_size": H}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "dtype": "bfloat16", **sizes}))
     catalog = gemmery.build(shapes=tmp_path / "config.json", m=M, targets=target(), out=tmp_path / "catalog")
-    monkeypatch.setattr("gemmery.lookup._unbuilt", None)
+    monkeypatch.setattr("gemmery._calls.lookup._unbuilt", None)
     for theirs in (Gated(), Gated(bias=True), Dense(nn.GELU())):
         model = copy.deepcopy(theirs.to(on, BF16))
         assert swap(model, catalog=catalog)[""].endswith("in parts, since the catalog lacks it")

@@ -19,15 +19,16 @@ import pytest
 
 import gemmery
 from gemmery import Catalog, GemmeryError, Problem, Spec
-from gemmery.bench import Parcel
+from gemmery._devices import gpu_names, open_device
+from gemmery._measuring.trial import Trial
+from gemmery._shapes.shape import ladder
+from gemmery._tuning.bench import Parcel
+from gemmery._tuning.workers import Worker, open_workers
 from gemmery.cli import main
 from gemmery.codegen.spec import tunings
 from gemmery.codegen.storage import store_results
-from gemmery.devices import gpu_names, open_device
 from gemmery.runtime.catalog import Files
-from gemmery.shapes.shape import ladder
-from gemmery.trial import Trial
-from gemmery.workers import Worker, open_workers
+from gemmery.runtime.problem import request_of
 from support.scripted import Script, ScriptedGpu
 
 TILES = [(32, 64, 64), (64, 64, 64), (64, 32, 64)]
@@ -63,7 +64,7 @@ def script(tmp_path, monkeypatch):
     # Each worker imports the package, which without bytecode takes most of a test's time.
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     monkeypatch.setenv("PYTHONPYCACHEPREFIX", f"{os.environ['GEMMERY_CACHE']}/bytecode")
-    monkeypatch.setattr("gemmery.workers.gpu_names", lambda: [f"hip:{i}" for i in range(len(made["cards"]))])
+    monkeypatch.setattr("gemmery._tuning.workers.gpu_names", lambda: [f"hip:{i}" for i in range(len(made["cards"]))])
     return made
 
 
@@ -144,7 +145,7 @@ def test_impossible_samples_are_discarded(catalog, names, script):
 
 def test_an_in_place_call_is_tuned_without_its_data(catalog, names, script, monkeypatch):
     script.write(seconds={names[1]: [[10e-6]]})
-    monkeypatch.setattr("gemmery.devices._gpu", lambda _, index: ScriptedGpu(index))
+    monkeypatch.setattr("gemmery._devices._gpu", lambda _, index: ScriptedGpu(index))
     random = np.random.default_rng(0)
     a, w, d = (random.integers(-2, 3, shape).astype("f2") for shape in [(48, 128), (64, 128), (48, 64)])
     before = d.copy()
@@ -167,7 +168,7 @@ def test_a_fault_or_a_hang_costs_only_its_candidate(catalog, names, script, monk
         hangs = method == "time" and arguments[1].name == names[2]
         return real(worker, method, *arguments, patience=0.1 if hangs else patience)
 
-    monkeypatch.setattr("gemmery.workers.Worker.call", impatient)
+    monkeypatch.setattr("gemmery._tuning.workers.Worker.call", impatient)
     with pytest.warns(UserWarning, match="rejected") as caught:
         (result,) = gemmery.tune(PROBLEM, catalog)
     assert result.instance == names[1]
@@ -233,7 +234,7 @@ def test_without_a_catalog_the_cache_is_tuned_with_its_splits(script, tune, tmp_
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / "simulator").symlink_to(simulator)
     monkeypatch.setenv("GEMMERY_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("gemmery.devices._gpu", lambda _, index: ScriptedGpu(index))
+    monkeypatch.setattr("gemmery._devices._gpu", lambda _, index: ScriptedGpu(index))
     script.write(cards=[("Scripted", 8)])
     a, b = np.ones((8, 8192), "f2"), np.ones((16, 8192), "f2").T
     untuned = gemmery.plan(a, b, device="hip:0")
@@ -305,10 +306,10 @@ def test_ray_absent_or_unreachable(monkeypatch):
 
 
 def test_a_large_problem_is_checked_on_rows_from_every_band(built, names, monkeypatch):
-    monkeypatch.setattr("gemmery.trial._CHECKED_RESULTS", 1)
-    monkeypatch.setattr("gemmery.trial._DRAWN", 1009)
+    monkeypatch.setattr("gemmery._measuring.trial._CHECKED_RESULTS", 1)
+    monkeypatch.setattr("gemmery._measuring.trial._DRAWN", 1009)
     device, record = open_device("sim:gfx942"), built[names[0]]
-    trial = Trial(device, Problem(640, 64, 64, target="gfx942", epilogue="bilinear").request)
+    trial = Trial(device, request_of(Problem(640, 64, 64, target="gfx942", epilogue="bilinear")))
     assert trial.check(record, Files.of(built, record), 1) is None
     real = device.download
 
@@ -365,5 +366,5 @@ def test_on_a_gpu_a_real_fault_costs_only_one_call(tmp_path):
     parcel = Parcel(files.binary(), files.source())
     with open_workers(gpu_names()[:1], None, pytest.fail) as (worker,):
         with pytest.raises(GemmeryError):
-            worker.call("time", problem.request, null, parcel, 1, 3, patience=60)
-        assert worker.call("check", problem.request, record, parcel, 1, patience=60) is None
+            worker.call("time", request_of(problem), null, parcel, 1, 3, patience=60)
+        assert worker.call("check", request_of(problem), record, parcel, 1, patience=60) is None

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gemmery.devices import device_for
-from gemmery.verification import verify
+from gemmery._devices import device_for
+from gemmery._measuring.verification import verify
 from support.cells import AMD_TARGETS, FUSED, covering
 from support.kernels import built
 

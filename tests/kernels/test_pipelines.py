@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from gemmery._building.inspection import assembly_of
 from gemmery.codegen.machine_code import instructions, loops, main_loop
 from gemmery.codegen.spec.banks import lds_layout
-from gemmery.inspection import assembly_of
 from support.kernels import built, instance
 
 TILE_BYTES = (128 + 128) * 64 * 2

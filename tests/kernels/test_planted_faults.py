@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from gemmery import GemmeryError
+from gemmery._devices import open_device
+from gemmery._measuring.verification import verify
 from gemmery.codegen import builder
 from gemmery.codegen.render import render
 from gemmery.codegen.toolchains import find_toolchain
-from gemmery.devices import open_device
-from gemmery.verification import verify
 from support.kernels import Edited, built, instance
 
 

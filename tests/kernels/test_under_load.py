@@ -5,11 +5,12 @@ from itertools import product
 import pytest
 
 import gemmery
+from gemmery._devices import gpu_names, open_device
+from gemmery._settings import Settings
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.expansion import default_instances
-from gemmery.devices import gpu_names, open_device
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.selection import Family
-from gemmery.settings import Settings
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.gpu
 def test_staged_operands_arrive_whole(pingpong):
     torch = pytest.importorskip("torch")
     device, (m, n, k) = open_device(gpu_names()[0]), (16384, 4096, 512)
-    request = gemmery.Problem(m, n, k, dtype="bf16", epilogue="gated", target=device.target.name).request
+    request = request_of(gemmery.Problem(m, n, k, dtype="bf16", epilogue="gated", target=device.target.name))
     family = [one for one in default_instances(device.target, request.operation) if one.geometry.staged]
     if not family:
         pytest.skip("this GPU has no TMA")
@@ -35,7 +36,7 @@ def test_no_block_of_a_cluster_ends_before_the_last_release_reaches_it():
     """Staged operands are released just before a block ends. A release that comes too late faults the GPU."""
     torch = pytest.importorskip("torch")
     device, (m, n, k) = open_device(gpu_names()[0]), (512, 8192, 1536)
-    request = gemmery.Problem(m, n, k, dtype="bf16", epilogue="gated", target=device.target.name).request
+    request = request_of(gemmery.Problem(m, n, k, dtype="bf16", epilogue="gated", target=device.target.name))
     family = [one for one in default_instances(device.target, request.operation) if one.geometry.staged]
     names = [one.name for one in family if one.geometry.cluster_size > 1]
     if not names:

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from gemmery import Problem
-from gemmery.on_demand import family
+from gemmery._calls.on_demand import family
 from gemmery.runtime.cost import constants_for
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.selection import Family
 
 
@@ -56,7 +57,7 @@ def test_the_model_beats_the_commonest_winner_on_amd_timings(script):
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "sm_80", "sm_90a"])
 def test_choices_are_sensible_on_every_target(target):
     def choice(m, n, k):
-        request = Problem(m, n, k, target=target).request
+        request = request_of(Problem(m, n, k, target=target))
         return Family(one.record for one in family(request).values()).choose(request)
 
     assert choice(1, 28672, 4096).instance.tile[0] <= 64

@@ -217,7 +217,7 @@ def test_a_failure_is_taken_off_the_thread_and_never_escapes_as_another_exceptio
 
 def test_a_gpu_of_no_target_is_named_and_passed_over(tmp_path: Path) -> None:
     script = """
-        from gemmery import devices
+        from gemmery import _devices as devices
 
         card, graphics = hip.HipDevice._properties, SimpleNamespace(name="Radeon Graphics", gcnArchName="gfx90c:xnack-")
         hip.HipDevice._properties = lambda self: graphics if self.name == "hip:0" else card(self)
@@ -250,7 +250,8 @@ def test_the_runtime_that_a_framework_has_loaded_is_the_one_that_is_used(tmp_pat
 
 def test_the_arrays_of_a_framework_that_brings_a_second_runtime_are_refused(tmp_path: Path) -> None:
     script = """
-        from gemmery import arrays, dlpack
+        from gemmery._calls import arrays
+        from gemmery._calls import dlpack
 
         hip.HipDevice(0)
         import_framework()

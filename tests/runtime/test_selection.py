@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gemmery import Catalog, GemmeryError, Problem, Spec
-from gemmery.building import expand_all
+from gemmery._building.build import expand_all
 from gemmery.codegen.spec import index
 from gemmery.codegen.spec.record import Build, Record
 

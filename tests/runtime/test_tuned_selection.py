@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 from gemmery import Catalog, GemmeryError, Problem, Spec
-from gemmery.building import expand_all
+from gemmery._building.build import expand_all
 from gemmery.codegen.spec import index, tunings
 from gemmery.codegen.spec.record import Build
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.tuned import result_for
 
 PROBLEM = Problem(512, 4096, 4096, target="gfx942", device_model="MI300X")
@@ -34,7 +35,7 @@ def tuned(index_text, tmp_path):
 
 
 def result(problem, name, splits=1):
-    return result_for(problem.request, name, splits, 25e-6)
+    return result_for(request_of(problem), name, splits, 25e-6)
 
 
 def test_an_exact_result_beats_the_model_and_brings_its_splits(tuned):

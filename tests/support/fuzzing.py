@@ -20,6 +20,9 @@ import numpy as np
 from pydantic import ValidationError
 
 from gemmery import Catalog, GemmeryError
+from gemmery._calls.prepared import forget_calls
+from gemmery._devices import open_device
+from gemmery._settings import Settings
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.axes import PIPELINES, SCHEDULES
 from gemmery.codegen.spec.definition import define
@@ -27,9 +30,6 @@ from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.expansion import default_instances
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.instructions import kinds_for
-from gemmery.devices import open_device
-from gemmery.plans import forget_calls
-from gemmery.settings import Settings
 from support.fusion import Fusion, check
 from support.fusions import FUSIONS
 from support.random_formulas import random_fusion

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from gemmery import Catalog
+from gemmery._settings import Settings
 from gemmery.codegen.spec.targets import find_target
 from gemmery.codegen.toolchains import read_resources
 from gemmery.codegen.toolchains.host import HostCompiler
 from gemmery.runtime.catalog import Files
-from gemmery.settings import Settings
 
 
 @dataclass(frozen=True)

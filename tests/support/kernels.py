@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from gemmery._settings import Settings
 from gemmery.codegen.builder import build_instances
 from gemmery.codegen.spec.definition import define, parse_dtypes
 from gemmery.codegen.spec.instance import Instance
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import Files
-from gemmery.settings import Settings
 
 
 def instance(target="gfx942", dtypes="f16", layout="rcr", epilogue=None, grouping="none", **choices):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.devices import open_device
+from gemmery._devices import open_device
 from gemmery.runtime.devices.sim import Simulator
 from support.reference import Array
 

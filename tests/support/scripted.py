@@ -9,6 +9,7 @@ import re
 import time
 from pathlib import Path
 
+from gemmery._settings import Settings
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.targets import find_target
 from gemmery.codegen.toolchains.amd import BundledClang
@@ -16,7 +17,6 @@ from gemmery.codegen.toolchains.host import HostCompiler
 from gemmery.codegen.toolchains.protocol import CompileError
 from gemmery.runtime.devices import cuda, hip
 from gemmery.runtime.devices.sim import Simulator
-from gemmery.settings import Settings
 
 USUAL_SECONDS = 100e-6
 

@@ -6,7 +6,7 @@ A cell claims something only if an instance of `gemmery build all` or of the cov
 from pathlib import Path
 from typing import get_args
 
-from gemmery.building import expand_all
+from gemmery._building.build import expand_all
 from gemmery.codegen.spec.axes import InstructionKind, PipelineName, ScheduleName, StoreName
 from gemmery.codegen.spec.definition import parse_dtypes
 from gemmery.codegen.spec.instructions import instructions_for

@@ -16,6 +16,7 @@ from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.record import ARGUMENT_BYTES, Build, Record
 from gemmery.codegen.spec.targets import find_target
 from gemmery.runtime.catalog import family_for
+from gemmery.runtime.problem import request_of
 from gemmery.runtime.request import Request, extents, tensor_values
 from gemmery.runtime.tuned import result_for
 
@@ -86,7 +87,7 @@ def _case(platform: str, random: Random) -> Case:
         if random.random() < 0.04:
             sizes[random.randrange(3)] = random.choice([2**31 - 1032, 2**31, 2**33 + 8])
         batch = {} if listed else {"groups" if "groups" in form else "batch": random.choice([1, 1, 1, 2, 7])}
-        request = Problem(*sizes, target=card.architecture, **form | batch).request
+        request = request_of(Problem(*sizes, target=card.architecture, **form | batch))
         values, given = dict(request.groups[0]), {}
         for place, name in enumerate(request.operation.tensors, 16 * number + 1):
             given[name] = _tensor(random, tidy, request.operation, name, values, place << 55)
@@ -132,7 +133,7 @@ def make_catalog(folder: Path) -> Catalog:
     records = {}
     for target in ("gfx942", "gfx1100", "sm_90a"):
         for form in OPERATIONS[:1] if target == "gfx1100" else OPERATIONS:
-            operation = Problem(1, 1, 1, target=target, **form).request.operation
+            operation = request_of(Problem(1, 1, 1, target=target, **form)).operation
             schedules = () if operation.schedule_limit or form not in OPERATIONS[:4] else list(SCHEDULES)[2:]
             for given in [{}, *({"schedule": schedule} for schedule in schedules)]:
                 instances = default_instances(find_target(target), operation, **given)

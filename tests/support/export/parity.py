@@ -15,14 +15,15 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from gemmery import Catalog, GemmeryError, lookup
-from gemmery.export.tables import public_names
+from gemmery import Catalog, GemmeryError
+from gemmery._calls import lookup
+from gemmery._export.tables import public_names
+from gemmery._settings import Settings
 from gemmery.runtime.catalog import family_for
 from gemmery.runtime.devices.base import Dispatch, Image, Launcher, TensorMap
 from gemmery.runtime.launch import Runner
 from gemmery.runtime.request import Request, check_schedule, check_schedule_limit, extents
 from gemmery.runtime.selection import Family, Verdict
-from gemmery.settings import Settings
 from support.export import interface
 from support.export.cases import CARDS, Case, Given, cases
 

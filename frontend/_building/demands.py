@@ -1,0 +1,90 @@
+"""Which operations a build for given shapes makes, from which instances, and for which sizes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gemmery._building.slimming import Demand, slim
+from gemmery._shapes import Shape
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.expansion import Expansion, default_instances
+from gemmery.codegen.spec.instance import Instance
+from gemmery.codegen.spec.operation import AXES, Operation
+from gemmery.codegen.spec.targets import Target, find_target
+from gemmery.runtime.problem import Problem, request_of
+
+Demands = dict[Operation, list[Demand]]
+
+
+def demands_of(wanted: Sequence[Shape | Problem], target: Target, compute_units: int | None) -> Demands:
+    """By operation. A problem's own compute units hold only on its own target."""
+    demands = defaultdict(list)
+    for one in wanted:
+        if isinstance(one, Shape):
+            demand = Demand(one.problem(target.name, compute_units=compute_units), one.ms)
+        else:
+            units = one.compute_units if find_target(one.target) == target else None
+            demand = Demand(replace(one, target=target.name, compute_units=units or compute_units), (one.m,))
+        demands[request_of(demand.problem).operation].append(demand)
+    return dict(demands)
+
+
+def borrowed(operations: Sequence[Operation], named: Demands, insist: bool) -> Demands:
+    """The sizes for a spec's operations: their own, or else those of the shapes of the same types, layout and grouping.
+
+    The other operations are left out. If that is all of them and the spec is to `insist`, they take every shape.
+    """
+
+    def kind(operation: Operation) -> tuple[object, ...]:
+        return operation.a, operation.b, operation.layout, operation.grouping == "none"
+
+    def recast(operation: Operation, sources: Sequence[Operation]) -> list[Demand]:
+        return [Demand(_as(operation, problem), ms) for source in sources for problem, ms in named[source]]
+
+    found = {op: named.get(op) or recast(op, [one for one in named if kind(one) == kind(op)]) for op in operations}
+    if insist and not any(found.values()):
+        for operation in operations:
+            alike = [one for one in named if (one.grouping == "none") == (operation.grouping == "none")]
+            found[operation] = recast(operation, alike or list(named))
+    return {operation: demands for operation, demands in found.items() if demands}
+
+
+def slimmed(offered: Expansion, demands: Demands, target: Target, candidates: int) -> Expansion:
+    """An operation's instances come from those offered, or else from its default family."""
+    by_operation = defaultdict(list)
+    for instance in offered.instances.values():
+        by_operation[instance.operation].append(instance)
+    kept: dict[str, Instance] = {}
+    for operation, own in demands.items():
+        pool = _pool(by_operation[operation], target, operation, own)
+        if not pool:
+            raise GemmeryError(f"{target.name} has no instance for {operation}; leave those shapes out")
+        records = slim([instance.record for instance in pool.values()], own, candidates)
+        kept |= {record.name: pool[record.name] for record in records}
+    return Expansion(dict(sorted(kept.items())), offered.dropped)
+
+
+def _pool(offered: list[Instance], target: Target, operation: Operation, demands: list[Demand]) -> dict[str, Instance]:
+    instances = list(offered or default_instances(target, operation))
+    for schedule in {request_of(problem).schedule for problem, _ in demands} - {None}:
+        if not any(one.schedule == schedule for one in offered):
+            instances += default_instances(target, operation, schedule=schedule)
+    return {instance.name: instance for instance in instances}
+
+
+def _as(operation: Operation, problem: Problem) -> Problem:
+    """Another operation on this problem's sizes."""
+    names, tensors = operation.given_names, operation.tensors
+    operands = {f"{side}_op:{names[key]}": str(tensors[key]) for side in AXES for key in operation.side_inputs(side)}
+    operands |= {names[key]: str(kind) for key, kind in operation.inputs.items()}
+    if operation.layout != request_of(problem).operation.layout:
+        problem = replace(problem, lda=None, ldb=None, ldc=None)
+    grouped = operation.grouping != "none"
+    a_op, b_op = (each.written if each else None for each in (operation.a_op, operation.b_op))
+    return replace(
+        problem, dtype=(operation.a, operation.b), out_dtype=operation.outs, layout=operation.layout,
+        epilogue=operation.written, operands=operands, scale_block=operation.scale_block,
+        a_op=a_op, b_op=b_op,
+        groups=(problem.groups or 1) if grouped else None, packed=operation.grouping != "list",
+        batch=1 if grouped else problem.batch, schedule=None, splits=None,
+    )  # fmt: skip

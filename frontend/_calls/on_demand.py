@@ -1,0 +1,79 @@
+"""Compile on demand: an operation's whole default family is ranked, and only the winner is built, into the cache."""
+
+import functools
+from collections.abc import Hashable, Mapping
+
+from gemmery._settings import Settings
+from gemmery.codegen.builder import build_instances
+from gemmery.codegen.spec import tunings
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.expansion import default_instances
+from gemmery.codegen.spec.instance import Instance
+from gemmery.codegen.spec.operation import Operation
+from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.targets import Target
+from gemmery.runtime.catalog import Files, results_for
+from gemmery.runtime.request import Request
+from gemmery.runtime.selection import Family
+
+_FAMILIES = 256
+
+
+def family(request: Request, name: str | None = None) -> Mapping[str, Instance]:
+    """The instances that a request may get, by name; or the family that has the one called `name`."""
+    # An operation's spelling does not count in comparisons, but its instances carry it.
+    operation = request.operation
+    transforms = (each and each.written for each in (operation.a_op, operation.b_op))
+    spelling = operation.written, *transforms, *operation.given_names.values()
+    families = (
+        _family(request.target, operation, schedule, *spelling)
+        for schedule in (request.schedule, *(SCHEDULES if name else ()))
+    )
+    return next((found for found in families if name is None or name in found), {})
+
+
+@functools.lru_cache(maxsize=_FAMILIES)
+def _family(target: Target, operation: Operation, schedule: str | None, *spelling: object) -> Mapping[str, Instance]:
+    instances = default_instances(target, operation, **({"schedule": schedule} if schedule else {}))
+    return {instance.name: instance for instance in instances}
+
+
+def ranked_family(request: Request, name: str | None, settings: Settings) -> Family | None:
+    """That family, with the tuning results that the cache holds for it."""
+    instances = family(request, name)
+    if not instances:
+        return None
+    try:
+        version = (settings.cache_path / tunings.FILE).stat().st_mtime_ns
+    except OSError:
+        version = 0
+    key = id(instances), settings.cache_path, version
+    if (known := _ranked.get(key)) is None:
+        # Results name the default family's instances, of which one that is asked for by schedule has only some.
+        results = results_for(tunings.load(settings.cache_path), request) if version and not request.schedule else []
+        if len(_ranked) >= _FAMILIES:
+            _ranked.clear()
+        known = _ranked[key] = instances, Family((instance.record for instance in instances.values()), results)
+    return known[1]
+
+
+_ranked: dict[Hashable, tuple[object, Family]] = {}  # each beside its instances, whose id is in its key
+_built: dict[tuple[str, Settings], tuple[Record, Files]] = {}
+
+
+def compile_winner(request: Request, settings: Settings, winner: Record) -> tuple[Record, Files]:
+    name = winner.name
+    if (name, settings) not in _built:
+        folder = settings.cache_path.absolute()
+        try:
+            outcome = build_instances([family(request, name)[name]], folder, jobs=1)
+        except GemmeryError as error:
+            if str(folder) not in str(error):
+                raise
+            raise GemmeryError(f"{error} (this is the cache; GEMMERY_CACHE moves it)") from None
+        outcome.raise_failures()
+        (record,) = outcome.records
+        assert record.build
+        _built[name, settings] = record, Files(folder, record.build)
+    return _built[name, settings]

@@ -1,0 +1,91 @@
+"""The files of an export, and writing them."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import jinja2
+
+from gemmery._export.initializers import initializer
+from gemmery._export.nodes import TENSOR_VARIABLES, VARIABLES
+from gemmery._export.tables import Tables
+from gemmery.codegen import storage
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.record import Record
+from gemmery.codegen.spec.targets import TARGETS
+from gemmery.runtime import cost, launch, problem, selection, tuned, work
+from gemmery.runtime.catalog import Catalog, Files
+
+_HERE = Path(__file__).parent
+_SOURCES = "generated/sources.cmake"  # its presence marks a folder as an export
+_OBJECT_FILE_BYTES = 8 << 20  # which bounds a compiler's memory, and lets several work at once
+
+
+def export(catalog: Catalog, out: Path) -> None:
+    """Write the library to a new or empty folder, or over an earlier export. Other files there are kept."""
+    if out.exists() and not (out / _SOURCES).is_file() and (not out.is_dir() or any(out.iterdir())):
+        raise GemmeryError(f"{out} is neither an empty folder nor an earlier export; give a new folder")
+    if not len(catalog):
+        raise GemmeryError(f"{catalog.path} has no instances; add some with `gemmery build`")
+    files = _contents(catalog)
+    for name, data in files.items():
+        path = out / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists() or path.read_bytes() != data:  # a file that keeps its date is not compiled again
+            storage.write(path, data)
+    for path in set(out.glob("generated/objects_*.cpp")) - {out / name for name in files}:
+        path.unlink()
+
+
+def _contents(catalog: Catalog) -> dict[str, bytes]:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "generated"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["initializer"] = initializer
+
+    def render(name: str, **values: object) -> bytes:
+        return environment.get_template(f"{name}.j2").render(values).encode()
+
+    tables, library = Tables(catalog), _HERE / "library"
+    paths = sorted(path for path in library.rglob("*") if path.is_file())
+    files = {path.relative_to(library).as_posix(): path.read_bytes() for path in paths}
+    files["generated/model.h"] = render("model.h", tables=tables, **_model())
+    files["generated/catalog.cpp"] = render("catalog.cpp", tables=tables)
+    objects = {
+        f"generated/objects_{index}.cpp": render("objects.cpp", objects=some)
+        for index, some in enumerate(_binaries(catalog, tables.objects))
+    }
+    sources = [name for name in files if name.endswith(".cpp")]
+    # The mark comes first, so that an export that was interrupted can be made again.
+    return {_SOURCES: render("sources.cmake", sources=sources, objects=objects), **files, **objects}
+
+
+def _model() -> dict[str, object]:
+    return {
+        "structs": {kind.__name__: kind._fields for kind in (work.Demands, work.Traits, work.Work, cost.Constants)},
+        "fills": work.FILLS,
+        "thresholds": {
+            "MOST_SPLITS": work.MOST_SPLITS,
+            "CACHE_LINE": work.CACHE_LINE,
+            "MOST_WORK": float(problem.MOST_WORK),
+            "NEAR": tuned.NEAR,
+            "NEAR_SLACK": selection.NEAR_SLACK,
+        },
+        "variables": VARIABLES,
+        "tensor_variables": TENSOR_VARIABLES,
+        "workspace_alignment": launch.WORKSPACE_ALIGNMENT,
+        "suffixed_targets": tuple(name for name in TARGETS if name.startswith("sm_") and name.endswith("a")),
+    }
+
+
+def _binaries(catalog: Catalog, records: Mapping[str, Record]) -> Iterator[dict[str, bytes]]:
+    """The code objects by their symbols, a file's worth at a time."""
+    some: dict[str, bytes] = {}
+    for symbol, record in records.items():
+        if sum(map(len, some.values())) >= _OBJECT_FILE_BYTES:
+            yield some
+            some = {}
+        some[symbol] = Files.of(catalog, record).binary()
+    yield some

@@ -1,0 +1,154 @@
+"""A catalog as rows of the structs in library/src/catalog.h, with their members in the order that they have there."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from gemmery._export.initializers import Code
+from gemmery._export.nodes import Nodes
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.dtypes import DType
+from gemmery.codegen.spec.expressions import round_up
+from gemmery.codegen.spec.operation import AXES, GROUPINGS, Operand, Operation
+from gemmery.codegen.spec.record import ARGUMENT_BYTES, Argument, Launch, Map, Record, argument_offsets
+from gemmery.codegen.spec.targets import find_target
+from gemmery.runtime.catalog import Catalog
+from gemmery.runtime.cost import constants_for
+from gemmery.runtime.work import Demands, Traits
+
+Row = tuple[object, ...]
+_GROUPINGS = {grouping: Code(f"Grouping::{grouping}") for grouping in GROUPINGS}
+
+
+def tensors_of(operation: Operation) -> dict[str, Operand]:
+    """By their names in records."""
+    return operation.tensors | ({"offsets": Operand(DType.I32, "g")} if operation.grouping == "packed" else {})
+
+
+def public_names(operation: Operation) -> dict[str, str]:
+    """What callers call each tensor. An operand whose name is taken twice gets its formula's in front."""
+    names = {name: operation.given_names.get(name, name) for name in tensors_of(operation)}
+    uses = Counter(names.values())
+    readers = dict.fromkeys(operation.inputs, "epilogue")
+    readers |= {name: f"{side}_op" for side in AXES for name in operation.side_inputs(side)}
+    return names | {name: f"{reader}:{names[name]}" for name, reader in readers.items() if uses[names[name]] > 1}
+
+
+def families_of(catalog: Catalog) -> dict[str, dict[str, list[Record]]]:
+    """By operation and then by target, all in the order of their names. The first record spells the operation."""
+    families: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in sorted(catalog, key=lambda record: (record.operation.slug, record.target, record.name)):
+        families[record.operation.slug][record.target].append(record)
+    return families
+
+
+class Tables:
+    """Equal arrays are stored once, and each comes after those that it refers to."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.nodes = Nodes()
+        self.arrays: dict[tuple[str, Row], str] = {}  # the name for each type and rows
+        self.objects: dict[str, Record] = {}  # by their symbols
+        self.most_arguments = self.most_argument_bytes = 1
+        self._symbols: dict[str, str] = {}
+        self._launches: dict[Launch, Code] = {}
+        self._results = sorted(catalog.results)
+        self.operations = self._span("Operation", map(self._operation, families_of(catalog).values()))
+        schedules = ((name, one.division == "split_k", one.atomic) for name, one in SCHEDULES.items())
+        self.schedules = self._span("Schedule", schedules)
+        platforms = sorted({find_target(target).platform for target in catalog.targets})
+        self.platforms = self._span("Platform", (Code(f"Platform::{platform}") for platform in platforms))
+
+    def _array(self, kind: str, rows: Row) -> Code:
+        return Code(self.arrays.setdefault((kind, rows), f"{kind.lower()}_{len(self.arrays)}"))
+
+    def _span(self, kind: str, rows: Iterable[object]) -> Row:
+        listed = tuple(rows)
+        return (self._array(kind, listed), len(listed)) if listed else ()
+
+    def _operation(self, families: dict[str, list[Record]]) -> Row:
+        operation = next(iter(families.values()))[0].operation
+        texts = operation.slug, str(operation), operation.layout, operation.written, operation.grouping
+        tensors = (self._tensor(operation, name, public) for name, public in public_names(operation).items())
+        return (
+            (Code("sizeof(gemmery_operation)"), *texts),
+            _GROUPINGS[operation.grouping],
+            operation.schedule_limit,
+            _doubles(Demands.of(operation)),
+            self._span("Tensor", tensors),
+            self._span("Family", map(self._family, families.values())),
+        )
+
+    def _tensor(self, operation: Operation, name: str, public: str) -> Row:
+        dtype, axes = tensors_of(operation)[name]
+        scaled = dict(zip("mnk", operation.scale_block or (), strict=False)) if name in ("sa", "sb") else {}
+        block = tuple(scaled.get(axis, 1) for axis in axes.ljust(2))
+        roles = {"a": "a", "b": "b", "b1": "b"} | dict.fromkeys(operation.outputs, "output")
+        role = (roles | dict.fromkeys(operation.inputs, "operand")).get(name, "other")
+        info = Code("sizeof(gemmery_tensor_info)"), public, str(dtype), axes, block, dtype.size, int(role == "output")
+        return info, Code(f"Role::{role}"), len(axes.strip("g")), dtype.is_integer, self.nodes.tensor(name)
+
+    def _family(self, records: Sequence[Record]) -> Row:
+        target, slug = find_target(records[0].target), records[0].operation.slug
+        card = target.compute_units, *_doubles((target.clock_ghz, target.memory_gb_per_s))
+        row = target.name, Code(f"Platform::{target.platform}"), *card, _doubles(constants_for(target.platform))
+        positions = {record.name: position for position, record in enumerate(records)}
+        results = (
+            (one.model, one.units, self._span("Sizes", one.sizes), one.alignment, positions[one.instance], one.splits)
+            for one in self._results
+            if (one.target, one.operation) == (target.name, slug) and one.instance in positions
+        )
+        instances = self._span("Instance", map(self._instance, records))
+        return self._array("Target", (row,)), instances, self._span("Tuned", results)
+
+    def _instance(self, record: Record) -> Row:
+        assert record.build
+        symbol = self._symbols.setdefault(record.build.sha256, f"object_{len(self._symbols)}")
+        self.objects.setdefault(symbol, record)
+        if record.launch not in self._launches:
+            self._launches[record.launch] = self._array("Launch", (self._launch(record.launch),))
+        texts = record.name, record.target, record.instruction, record.pipeline, record.schedule, record.store
+        return (
+            (Code("sizeof(gemmery_instance)"), *texts, record.tile),
+            Code(symbol),
+            SCHEDULES[record.schedule].atomic,
+            self._span("Rule", ((self.nodes.expression(condition), reason) for condition, reason in record.rules)),
+            self._launches[record.launch],
+            self._array("Traits", (_doubles(Traits.of(record)),)),
+        )
+
+    def _launch(self, launch: Launch) -> Row:
+        expression = self.nodes.expression
+        steps = ((step.kernel, expression(step.blocks), *step[2:]) for step in launch.steps)
+        return (
+            expression(launch.tiles),
+            self._span(
+                "Definition", ((self.nodes.variable(name), expression(text)) for name, text in launch.definitions)
+            ),
+            expression(launch.workspace),
+            launch.zeroed,
+            any("clusters" in text for _, text in launch.definitions),
+            self._arguments(launch.arguments),
+            self._arguments(launch.row),
+            self._span("Step", steps),
+        )
+
+    def _arguments(self, arguments: tuple[Argument, ...]) -> Row:
+        offsets, end = argument_offsets(arguments)
+        padded = round_up(end, max((ARGUMENT_BYTES[argument.type] for argument in arguments), default=1))
+        self.most_arguments = max(self.most_arguments, len(arguments))
+        self.most_argument_bytes = max(self.most_argument_bytes, padded)
+        return self._span("Argument", map(self._argument, arguments, offsets)), end, padded
+
+    def _argument(self, argument: Argument, offset: int) -> Row:
+        live = argument.type in ("pointer", "map") or argument.name.endswith("_value")
+        tensor_map = argument.map and self._map(argument.map)
+        return Code(f"Type::{argument.type}"), offset, live, self.nodes.expression(argument.value), tensor_map
+
+    def _map(self, form: Map) -> Code:
+        sizes, strides = (self._span("Expression", map(self.nodes.expression, part)) for part in form[1:3])
+        row = form.element_bytes, sizes, strides, self._span("unsigned", form.box), form.swizzle_bytes
+        return self._array("Map", (row,))
+
+
+def _doubles(numbers: Iterable[float]) -> Row:
+    return tuple(map(float, numbers))

@@ -1,0 +1,1 @@
+"""Checking and timing instances on data made for the purpose, and reporting it."""

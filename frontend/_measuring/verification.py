@@ -1,0 +1,78 @@
+"""Checks an instance on ragged problems made to suit it."""
+
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import product
+
+from gemmery._measuring.trial import Trial
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.expressions import evaluate, round_up
+from gemmery.codegen.spec.record import Record
+from gemmery.runtime.devices.base import Device, Image
+from gemmery.runtime.request import Request, Values, extents, tensor_values
+
+_UNITS = 6  # so few that persistent blocks take several tiles, and stream-K has both whole and shared ones
+_SPLITS = 3
+_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
+_RAGGED = 11  # how far a size stays below its limit
+_WIDEST_CROSSED = 512  # a larger block of scales would make the problem too slow to simulate
+
+
+def verify(device: Device, record: Record, image: Image) -> str | None:
+    """What is wrong with the instance, if anything."""
+    seed = zlib.crc32(record.name.encode())
+    for request in ragged_requests(device, record):
+        try:
+            fault = Trial(device, request, seed).check(record, image, _SPLITS)
+        except GemmeryError as error:
+            fault = str(error)
+        if fault:
+            sizes = "; ".join("{m}x{n}x{k}".format_map(group) for group in request.groups)
+            return f"at {sizes}: {fault}"
+    return None
+
+
+def ragged_requests(device: Device, record: Record) -> Iterator[Request]:
+    """Less than one tile, a batch with short K, and several tiles with K deep enough to go round every buffer."""
+    span_m, span_n, depth = record.tile[0] * record.cluster[0], record.tile[1] * record.cluster[1], record.tile[2]
+    shapes = [(3, 5, 7, 1), (span_m // 2 + 1, span_n // 2 + 3, depth + 1, 2)]
+    block_m, block_n, block_k = (size * (size <= _WIDEST_CROSSED) for size in record.operation.scale_block or (0, 0, 0))
+    deep = max((record.stages + 2) * depth, 2 * block_k)
+    shapes.append((max(span_m, block_m) + 9, max(span_n, block_n) + 11, deep + 13, 1))
+    if SCHEDULES[record.schedule].division == "stream_k" or not device.simulated:
+        shapes.append((span_m * 2 + 1, span_n * (2 * record.resident + 1) - 3, 9 * depth - 1, 1))
+    for m, n, k, batch in shapes:
+        groups: tuple[Values, ...]
+        if record.operation.grouping == "list":
+            groups = (_fitting(record, m, n, k, 1), _fitting(record, n // 2, m // 2 + 1, k // 2, 1))
+        else:
+            groups = (_fitting(record, m, n, k, 2 * batch + 1 if record.operation.grouping == "packed" else batch),)
+        yield Request(record.operation, device.target, _UNITS, groups)
+
+
+def _fitting(record: Record, m: int, n: int, k: int, batch: int) -> Values:
+    """The least aligned problem near this one that the instance supports."""
+    sizes = {"m": m, "n": n, "k": k, "batch": batch}
+    for axis in "mnk":
+        floors = (re.fullmatch(rf"{axis} > (\d+)", rule.condition) for rule in record.rules)
+        sizes[axis] += sum(int(floor[1]) for floor in floors if floor and sizes[axis] <= int(floor[1]))
+        limits = (re.fullmatch(rf"{axis} <= (\d+)", rule.condition) for rule in record.rules)
+        sizes[axis] = min([sizes[axis], *(max(int(limit[1]) - _RAGGED, 1) for limit in limits if limit)])
+        conditions = [rule.condition for rule in record.rules if rule.condition.startswith(f"{axis} %")]
+        options = (round_up(sizes[axis], multiple) for multiple in _MULTIPLES)
+        sizes[axis] = next(size for size in options if all(evaluate(text, {axis: size}) for text in conditions))
+    for inputs, others in product((1, 16), repeat=2):
+        values = sizes | {"offsets_g": 1}
+        for name, tensor in record.operation.tensors.items():
+            multiple = inputs if name in ("a", "b", "b1") else others
+            strides, reach = {}, 1
+            for axis, extent in reversed(extents(record.operation, name, sizes).items()):
+                strides[axis], reach = reach, round_up(reach * extent + 1, multiple)
+            shared = record.operation.grouping == "packed" and "m" in tensor.axes
+            strides["g"] = 0 if shared else reach
+            values |= tensor_values(name, tensor.axes, sizes, strides, tensor.dtype.size if multiple == 1 else 0)
+        if all(evaluate(rule.condition, values) for rule in record.rules):
+            return values
+    raise GemmeryError(f"no problem could be made that {record.name} supports; build it again")

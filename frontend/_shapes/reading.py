@@ -1,0 +1,102 @@
+"""Tells a file's format from what it holds, and gathers its shapes."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from gemmery._shapes import logs, models, tables
+from gemmery._shapes.shape import Defaults, PassedOver, Shape, ShapeFile
+from gemmery._shapes.values import parse_ms, whole
+from gemmery.codegen.spec.definition import parse_dtypes
+from gemmery.codegen.spec.errors import GemmeryError
+
+_ANY_TARGET = "gfx942"  # whether a problem makes sense does not depend on its target
+
+
+def read_shapes(
+    path: str | os.PathLike[str], *, tp: int = 1, m: int | str | Iterable[int] | None = None, dtype: object = None
+) -> ShapeFile:
+    """The distinct shapes of a file, in the order in which it first names them.
+
+    Args:
+        path: A table, a TunableOp file, a log of hipBLASLt or rocBLAS, or a model's config.json or its folder.
+        tp: The GPUs among which a model's layers are split.
+        m: The values of M where the file gives none: numbers, or text such as "1..8192" and "1,16,64".
+        dtype: A's and B's type where a table gives none, or in place of a model's own.
+    """
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise GemmeryError(f"{path!r} is no file of shapes; give a path")
+    ms, dtypes = None if m is None else parse_ms(m), None if dtype is None else parse_dtypes(dtype)
+    defaults = Defaults(whole("tp", tp, 1), ms, dtypes)
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    try:
+        file = file / "config.json" if file.is_dir() else file
+        # A log also holds whatever else the program printed, in any encoding.
+        text = file.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise GemmeryError(f"cannot read {file}: {error.strerror}") from None
+    found = _read(file, text, defaults)
+    return replace(found, shapes=merged(found.shapes))
+
+
+def merged(shapes: Iterable[Shape]) -> list[Shape]:
+    """Equal shapes as one, with their counts added."""
+    counts: dict[Shape, int] = {}
+    for shape in shapes:
+        counts[shape] = counts.get(shape, 0) + shape.count
+    return [replace(shape, count=count) for shape, count in counts.items()]
+
+
+def _read(file: Path, text: str, defaults: Defaults) -> ShapeFile:
+    lines = text.split("\n")
+    # A log may be long, but few of its entries differ.
+    starts: dict[str, int] = {}
+    repeats: Counter[str] = Counter()
+    for number, entry in logs.entries(lines):
+        starts.setdefault(entry, number)
+        repeats[entry] += 1
+    is_json = re.match(r'\s*\{\s*["}]', text) or file.suffix.lower() == ".json"
+    # A table's other columns may quote a log, and a log may print tables.
+    if not is_json and not tables.header(lines[0]) and any(map(logs.reader_of, starts)):
+        return _gather(file, ((starts[entry], entry, times) for entry, times in repeats.items()), logs.read)
+    if re.match(r"\s*\{", text):
+        return _model(file, text, defaults)
+    if any(map(tables.header, lines)):
+        return _gather(file, ((number, row, 1) for number, row in tables.rows(lines)), tables.Table(defaults).read)
+    if is_json and re.match(r"\s*(//|/\*|#|```)", text):  # so that the error names the comment's line
+        return _model(file, text, defaults)
+    raise GemmeryError(
+        f"{file} {'is in no known format' if text.strip() else 'is empty'}; give UTF-8 text that is a table with the "
+        "header M,N,K, a TunableOp file, a log from HIPBLASLT_LOG_MASK=32 or ROCBLAS_LAYER=2, or a model's config.json"
+    )
+
+
+def _gather(file: Path, entries: Iterable[tuple[int, str, int]], read: Callable[[str], Shape | None]) -> ShapeFile:
+    """An entry is a line's number, its text, and how often it occurs."""
+    found = ShapeFile()
+    for number, entry, times in entries:
+        try:
+            if entry.strip() and (shape := read(entry)):
+                shape.problem(_ANY_TARGET)
+                found.shapes.append(replace(shape, count=shape.count * times, origin=f"{file.name}:{number}"))
+        except PassedOver as reason:
+            found.passed_over[f"line {reason}"] += times
+        except GemmeryError as error:
+            raise GemmeryError(f"{file}, line {number}: {error}") from None
+    return found
+
+
+def _model(file: Path, text: str, defaults: Defaults) -> ShapeFile:
+    try:
+        found = models.read(json.loads(text), defaults)
+        for shape in found.shapes:
+            shape.problem(_ANY_TARGET)
+    except json.JSONDecodeError as error:
+        raise GemmeryError(f"{file}, line {error.lineno}: this is not valid JSON ({error.msg}); mend it") from None
+    except (GemmeryError, ValueError, RecursionError) as error:
+        raise GemmeryError(f"{file}: {error}") from None
+    return replace(found, shapes=[replace(one, origin=f"{file.name}:{one.origin}") for one in found.shapes])

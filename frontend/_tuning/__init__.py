@@ -1,0 +1,1 @@
+"""Timing candidates on worker processes, and storing the winners."""

@@ -1,0 +1,101 @@
+"""A call in the terms that an operator's schema allows, and what it gives: on real tensors, or on fake ones."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmery._calls.gemm import gemm
+from gemmery.codegen.spec.definition import define
+from gemmery.codegen.spec.dtypes import DType
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.codegen.spec.operation import Operand
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+SCHEMA = (
+    "gemm(Tensor[] tensors, Scalar[] numbers, int products, bool scaled, str names, str? epilogue, str? out_dtype, "
+    "str? catalog, str? device, str? a_op, str? b_op, int[]? scale_block, str? schedule, int? splits, str? instance)"
+    " -> Tensor[]"
+)
+
+
+class Call(NamedTuple):
+    """All but a call's tensors and numbers. The tensors are A, each B, the two scales if any, and the operands."""
+
+    products: int = 1
+    scaled: bool = False
+    names: str = ""  # of the operands, between spaces: first the tensors, then the numbers
+    epilogue: str | None = None
+    out_dtype: str | None = None  # as `dtypes_text` writes it
+    catalog: str | None = None
+    device: str | None = None
+    a_op: str | None = None
+    b_op: str | None = None
+    scale_block: Sequence[int] | None = None
+    schedule: str | None = None
+    splits: int | None = None
+    instance: str | None = None
+
+
+def dtypes_text(out_dtype: object) -> str | None:
+    """One dtype, or a tuple with a comma after each of its entries."""
+    if isinstance(out_dtype, (tuple, list)):
+        return "".join([f"{dtypes_text(dtype) or ''}," for dtype in out_dtype])
+    return None if out_dtype is None else out_dtype.__name__ if isinstance(out_dtype, type) else str(out_dtype)
+
+
+def _dtypes(text: str | None) -> object:
+    return tuple(part or None for part in text.split(",")[:-1]) if text and "," in text else text
+
+
+def operands_of(tensors: Sequence[Any], numbers: Sequence[float], call: Call) -> dict[str, Any]:
+    values = (*tensors[1 + call.products + 2 * call.scaled :], *numbers)
+    return dict(zip(call.names.split(), values, strict=True))
+
+
+def launch(tensors: Sequence[Tensor], numbers: Sequence[float], call: Call) -> Sequence[Tensor]:
+    products, scaled, names, epilogue, out_dtype, catalog, device, a_op, b_op, block, schedule, splits, instance = call
+    result = gemm(
+        tensors[0],
+        tensors[1] if products == 1 else (tensors[1], tensors[2]),
+        epilogue=epilogue,
+        a_op=a_op,
+        b_op=b_op,
+        operands=operands_of(tensors, numbers, call) if names else None,
+        scales=tensors[1 + products : 3 + products] if scaled else None,
+        scale_block=block,
+        out_dtype=out_dtype and _dtypes(out_dtype),
+        schedule=schedule,
+        splits=splits,
+        instance=instance,
+        catalog=catalog,
+        device=device,
+    )
+    return result if type(result) is tuple else (result,)
+
+
+def empty_results(tensors: Sequence[Tensor], numbers: Sequence[float], call: Call) -> list[Tensor]:
+    """What `launch` would return, less the values. Sizes may be symbolic, and must stay so."""
+    a, b = tensors[:2]
+    if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2]:
+        raise GemmeryError(f"a has shape {tuple(a.shape)} and b {tuple(b.shape)}; give [..., M, K] and [..., K, N]")
+    dtypes = DType.parse(a.dtype), DType.parse(b.dtype)
+
+    def kind(value: Any) -> Operand:
+        if isinstance(value, Tensor):
+            return Operand(DType.parse(value.dtype), "")
+        exact = isinstance(value, int | torch.SymInt) and all(dtype.is_integer for dtype in dtypes)
+        return Operand(DType.I32 if exact else DType.F32, "")
+
+    kinds = {name: kind(value) for name, value in operands_of(tensors, numbers, call).items()}
+    operation = define(
+        *dtypes, "rcr", call.epilogue, kinds, _dtypes(call.out_dtype), strict=True,
+        a_op=call.a_op, b_op=call.b_op, products=call.products,
+    )  # fmt: skip
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    sizes = {"mn": (a.shape[-2], b.shape[-1]), "m": (a.shape[-2], 1), "n": (1, b.shape[-1])}
+    return [
+        a.new_empty((*batch, *sizes[axes]), dtype=getattr(torch, dtype.numpy.name))
+        for axes, dtype in zip(operation.formula.result_axes, operation.outs, strict=True)
+    ]

@@ -1,0 +1,111 @@
+"""`gemm` on torch tensors. torch.compile traces all of this file, so it keeps to plain Python."""
+
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmery._calls.lookup import CatalogLike
+from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.runtime.catalog import Catalog
+from gemmery.torch._call import FLOATS, Call, dtypes_text
+from gemmery.torch._dispatch import run
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor | tuple[Tensor, Tensor],
+    *,
+    epilogue: str | None = None,
+    a_op: str | None = None,
+    b_op: str | None = None,
+    operands: Mapping[str, Tensor | float] | None = None,
+    scales: tuple[Tensor, Tensor] | None = None,
+    scale_block: Sequence[int] | None = None,
+    out_dtype: Any = None,
+    schedule: str | None = None,
+    splits: int | None = None,
+    instance: str | None = None,
+    catalog: CatalogLike | None = None,
+    device: str | None = None,
+) -> Any:
+    """`gemmery.gemm` as a PyTorch operator: it has gradients, follows autocast, and can be compiled and captured.
+
+    The result is always new, and the stream the current one. Autocast converts `a` and `b`, and not the operands.
+    `catalog` and `device` apply to the backward pass too; `schedule`, `splits` and `instance` do not.
+    """
+    tensors = [a, *_pair("b", b)] if isinstance(b, (tuple, list)) else [a, b]
+    products = len(tensors) - 1
+    if scales is not None:
+        tensors += _pair("scales", scales)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise GemmeryError(f"a, b and scales must be tensors, not {type(tensor).__name__}; or use gemmery.gemm")
+    tensors[: 1 + products] = autocast(tensors[: 1 + products])
+    names, arrays, numbers = ("", [], []) if operands is None else _split(operands)
+    tensors += arrays
+    for text in (epilogue, a_op, b_op, schedule, device):
+        if text is not None and not isinstance(text, str):
+            raise GemmeryError(f"formulas, schedule and device are strings, not {type(text).__name__}; quote it")
+    call = Call(
+        products,
+        scales is not None,
+        names,
+        epilogue,
+        dtypes_text(out_dtype),
+        None if catalog is None else _path(catalog),
+        device,
+        a_op,
+        b_op,
+        scale_block,
+        schedule,
+        splits,
+        None if instance is None else getattr(instance, "name", instance),
+    )
+    results = run(tensors, numbers, call)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def autocast(tensors: list[Tensor]) -> list[Tensor]:
+    """As autocast converts the inputs of `torch.matmul`."""
+    kind = "cuda" if tensors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind) or tensors[0].is_meta:
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [tensor.to(dtype) if tensor.dtype in FLOATS else tensor for tensor in tensors]
+
+
+def _pair(name: str, pair: Any) -> list[Tensor]:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise GemmeryError(f"{name} is not a pair; give two tensors, as in {name}=(first, second)")
+    return list(pair)
+
+
+def _split(operands: Mapping[str, Any]) -> tuple[str, list[Tensor], list[float]]:
+    if not isinstance(operands, (dict, Mapping)):
+        raise GemmeryError(f"operands is a {type(operands).__name__}; give a dict, as in {{'bias': bias}}")
+    tensors, numbers = {}, {}
+    for name, value in operands.items():
+        if not isinstance(name, str) or not name.isidentifier():
+            raise GemmeryError(f"operand {name!r} cannot be named in a formula; give it a name such as 'bias'")
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif isinstance(value, (float, int, torch.SymFloat, torch.SymInt)):
+            numbers[name] = value
+        elif isinstance(value, Real):
+            numbers[name] = int(value) if isinstance(value, Integral) else float(value)
+        else:
+            raise GemmeryError(f"operand {name!r} is a {type(value).__name__}; give a tensor or a number")
+    return " ".join([*tensors, *numbers]), list(tensors.values()), list(numbers.values())
+
+
+def _path(catalog: CatalogLike) -> str:
+    """An operator's arguments cannot be objects."""
+    if isinstance(catalog, str):
+        return catalog
+    if not isinstance(catalog, (Catalog, os.PathLike)):
+        raise GemmeryError(f"catalog is a {type(catalog).__name__}; give a gemmery.Catalog or a folder's path")
+    return (catalog.path if isinstance(catalog, Catalog) else catalog).__fspath__()

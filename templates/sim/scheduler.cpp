@@ -1,5 +1,6 @@
 // Runs a launch: blocks one at a time, each wave as far as its next barrier, each lane as far as its wave's next event.
 // All state is global, so the caller runs one launch at a time.
+#include <fenv.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -196,9 +197,14 @@ const char* run(const Kernel& given_kernel, const Launch& given_launch) {
   position = {};
   block_order = nullptr;
   message[0] = 0;
+  // A library built with -ffast-math makes its whole process flush denormals, which the GPU keeps.
+  fenv_t callers;
+  fegetenv(&callers);
+  fesetenv(FE_DFL_ENV);
   FaultTrap::arm(on_fault);
   if (!sigsetjmp(escape, 1)) run_grid();
   FaultTrap::disarm();
+  fesetenv(&callers);
   free(block_order);
   return message[0] ? message : nullptr;
 }

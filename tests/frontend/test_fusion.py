@@ -82,7 +82,8 @@ def test_reductions_and_norms_repeat_to_the_bit(rig, epilogue):
 @on_cdna_and_gpu
 def test_quantised_weights_are_not_copied(rig):
     m, n, k = 8, 256, 1024
-    assert check(rig, FUSIONS["scale"], (m, n, k)).workspace_bytes < n * k
+    whole = replace(FUSIONS["scale"], keywords={**FUSIONS["scale"].keywords, "schedule": "tiles"})  # no partial sums
+    assert check(rig, whole, (m, n, k)).workspace_bytes < n * k
 
 
 @on_cdna_and_gpu

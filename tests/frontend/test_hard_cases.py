@@ -205,6 +205,18 @@ def test_every_pair_of_fp8_bytes_multiplies_as_ml_dtypes_decodes_them(rig: Rig, 
         np.testing.assert_array_equal(rig.get(out), np.outer(wide(a[:, 5]), wide(a[:, 5])))
 
 
+def test_the_simulator_keeps_denormals_in_a_process_that_flushes_them() -> None:
+    torch = pytest.importorskip("torch")
+    a = np.full((8, 32), 2.0**-9).astype(ml_dtypes.float8_e4m3fn)
+    try:
+        assert torch.set_flush_denormal(True)
+        out = gemmery.gemm(a, a.T, out_dtype="f32", device="sim:gfx942")
+        assert (torch.tensor(1e-30) * 1e-10).item() == 0, "the process has lost its own mode"
+    finally:
+        torch.set_flush_denormal(False)
+    assert (out == 32 * 2.0**-18).all()
+
+
 def test_activations_at_the_extremes(rig: Rig) -> None:
     x = np.array([1e4, -1e4, np.inf, -np.inf, np.nan, 0, 2, -3, 100, -100], np.float16)
     a, b = np.zeros((x.size, 8), np.float16), np.ones((8, 8), np.float16).T

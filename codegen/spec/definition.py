@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from numbers import Integral
 
 from gemmery.codegen.formula import Formula, free_names, named_epilogues
@@ -25,6 +26,8 @@ from gemmery.codegen.spec.operation import (
 )
 
 _LEAST_SCALED_DEPTH = 16
+# So many of the named epilogues appear in slugs. Stored catalogs know any later one's formula by its hash.
+_LABELLING = 16
 
 
 def parse_layout(layout: object) -> str:
@@ -248,7 +251,7 @@ def _slug(operation: Operation) -> str:
 def _epilogue_label(operation: Operation) -> str:
     if operation.epilogue == PLAIN:
         return "plain"
-    for name, named in named_epilogues().items():
+    for name, named in islice(named_epilogues().items(), _LABELLING):
         if len(named.operands) == len(operation.operands) and operation.products == len(operation.outs) == 1:
             kinds = {key: Operand.parse(key, kind, operation.outs[0]) for key, kind in named.operands.items()}
             usual = bind_epilogue(named.formula, operation.accumulator, 1, tuple(kinds.items()))

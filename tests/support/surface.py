@@ -18,11 +18,11 @@ import gemmery
 from gemmery._devices import DeviceInfo
 from gemmery._measuring.profiling import Measurement
 from gemmery.cli import app
-from gemmery.codegen.formula.functions import FUNCTIONS
+from gemmery.codegen.formula.functions import CALLABLE
 from gemmery.codegen.formula.named import named_epilogues
 from gemmery.codegen.spec import axes
 from gemmery.codegen.spec.dtypes import DType
-from gemmery.codegen.spec.family import shipped_families
+from gemmery.codegen.spec.family import operations_of, read_specs, shipped_families
 from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.targets import TARGETS
 from gemmery.codegen.spec.tunings import Tuned
@@ -31,6 +31,7 @@ from gemmery.runtime.selection import Estimate, Verdict
 SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"
 RETURNED = {"instance": Record, "verdict": Verdict, "estimate": Estimate, "tuning result": Tuned}
 RETURNED |= {"measurement": Measurement, "device": DeviceInfo}
+_INTERNAL = {Record: {"operation", "rules", "launch", "build", "rate", "resident", "defers_store"}, Tuned: {"key"}}
 _PROTOCOLS = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
 _AXES = {"instruction": axes.InstructionKind, "pipeline": axes.PipelineName, "schedule": axes.ScheduleName}
 _AXES |= {"store": axes.StoreName, "aligned": axes.Aligned, "groups": axes.Grouping}
@@ -46,9 +47,14 @@ def signature(name: str, function: object) -> Iterator[str]:
 
 def members(name: str, kind: type) -> Iterator[str]:
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    for member, value in (dict.fromkeys(fields) | vars(kind)).items():
+    for member in {*fields, *vars(kind)} - _INTERNAL.get(kind, set()):
         if member in _PROTOCOLS or not member.startswith(("_", "model_")):
-            yield from signature(f"{name}.{member}", value) if inspect.isfunction(value) else [f"{name}.{member}"]
+            value = getattr(kind, member, None)
+            yield from (
+                signature(f"{name}.{member}", value)
+                if inspect.isfunction(value) or inspect.ismethod(value)
+                else [f"{name}.{member}"]
+            )
 
 
 def module(public: ModuleType) -> Iterator[str]:
@@ -76,7 +82,7 @@ def commands() -> Iterator[str]:
                 yield f"gemmery {name} argument {arguments.index(one) + 1}{traits}"
             else:
                 value = "" if one.is_flag else f" VALUE{f' (default {one.default})' if one.default else ''}"
-                yield from (f"gemmery {name} {spelling}{value}{traits}" for spelling in one.opts)
+                yield from (f"gemmery {name} {spelling}{value}{traits}" for spelling in one.opts + one.secondary_opts)
 
 
 def c_header() -> Iterator[str]:
@@ -90,15 +96,21 @@ def c_header() -> Iterator[str]:
 
 
 def words() -> Iterator[str]:
-    lists = {"dtype": DType, "target": TARGETS, "family": shipped_families(), "function": FUNCTIONS}
+    lists = {"dtype": DType, "target": TARGETS, "family": shipped_families(), "function": CALLABLE}
     lists |= {"epilogue": named_epilogues(), **{axis: get_args(values) for axis, values in _AXES.items()}}
     for kind, names in lists.items():
         yield from (f"{kind} {name}" for name in names)
 
 
+def operations() -> Iterator[str]:
+    """Catalogs, tuning results and C programs know an operation by this name."""
+    for path in shipped_families().values():
+        yield from (f"operation {one.slug}" for spec in read_specs(path) for one in operations_of(spec))
+
+
 def core() -> set[str]:
     returned = (line for name, kind in RETURNED.items() for line in members(f"<{name}>", kind))
-    return {*module(gemmery), *returned, *commands(), *c_header(), *words()}
+    return {*module(gemmery), *returned, *commands(), *c_header(), *words(), *operations()}
 
 
 def for_torch() -> set[str]:

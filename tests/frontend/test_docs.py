@@ -1,20 +1,28 @@
 """The manual's examples run, and its tables leave nothing out."""
 
 import dataclasses
+import json
 import re
+import shlex
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import pytest
+import typer.main
 
 import gemmery
 from gemmery._building.build import expand_all
 from gemmery._devices import gpu_names
+from gemmery.cli import app
 from gemmery.codegen.spec import axes
 from gemmery.codegen.spec.family import shipped_families
 
 ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 AXES = (axes.InstructionKind, axes.PipelineName, axes.ScheduleName, axes.StoreName)
+SMALL_MODEL = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+SMALL_MODEL |= {"vocab_size": 4096, "dtype": "bfloat16"}
 TABULATED = {
     "docs/architecture.md": [value for axis in AXES for value in get_args(axis)],
     "docs/calling.md": [*gemmery.grouped_gemm.__kwdefaults__],
@@ -25,6 +33,10 @@ TABULATED = {
 
 def read(page):
     return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page):
+    return "\n".join(re.findall(r"```(?:sh|console)\n(.*?)```", read(page), re.DOTALL)).replace("\\\n", "")
 
 
 def examples(page, language):
@@ -42,14 +54,29 @@ def examples(page, language):
         "docs/catalogs.md",
         "docs/selection.md",
         "docs/specs.md",
-        pytest.param("docs/fusion.md", marks=pytest.mark.sweep),
+        *(pytest.param(f"docs/{name}.md", marks=pytest.mark.sweep) for name in ("fusion", "pytorch", "shapes")),
+        "docs/formulas.md",
     ],
 )
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if gpu_names():  # the examples then run on it, and the bundled clang may not know it
         monkeypatch.delenv("GEMMERY_COMPILER", raising=False)
-    exec(examples(page, "python"), {})
+    if page == "docs/pytorch.md":
+        pytest.importorskip("transformers")
+    Path("config.json").write_text(json.dumps(SMALL_MODEL))
+    x, w, bias = (np.ones(shape, np.float16) for shape in [(48, 256), (160, 256), (160,)])
+    given = {"gemmery": gemmery, "x": x, "w": w, "bias": bias}  # for the pages that go on from the README's example
+    exec(examples(page, "python"), given if page in ("docs/formulas.md", "docs/shapes.md") else {})
+
+
+def test_every_command_in_the_manual_is_well_formed():
+    commands = typer.main.get_command(app).commands
+    lines = [line for page in PAGES for line in re.findall(r"^(?:\$ )?gemmery (.*)", blocks(page), re.MULTILINE)]
+    assert len(lines) > 30
+    for line in lines:
+        name, *arguments = shlex.split(line.partition("&&")[0], comments=True)
+        commands[name].make_context(name, arguments)
 
 
 def test_the_toml_example_is_a_family(tmp_path):
@@ -64,4 +91,18 @@ def test_the_tables_are_complete(page):
 
 
 def test_the_readme_links_every_page():
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in read("README.md")] == []
+    assert [page for page in PAGES[1:] if f"({page})" not in read("README.md")] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        linked = (ROOT / page).parent / file if file else ROOT / page
+        assert linked.exists(), file
+        headings = re.findall(r"^#+ (.*)", read(linked), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (
+            anchor
+        )
+    folders = "benchmarks|codegen|examples|frontend|instances|runtime|templates|tests"
+    for path in re.findall(rf"`((?:{folders})/[a-z0-9_/.]*)`", read(page)):
+        assert (ROOT / path).exists() or (ROOT / "tests" / path).exists(), path

@@ -132,6 +132,12 @@ def test_a_formula_stays_text(installed, catalog):
 
 
 @needs_cmake
+def test_loading_it_does_not_make_the_process_flush_denormals(installed):
+    program = "import ctypes, sys; ctypes.CDLL(sys.argv[1]); print(sys.float_info.min / 2 > 0)"
+    assert run(sys.executable, "-c", program, installed.library).strip() == "True"
+
+
+@needs_cmake
 def test_the_cuda_declarations_are_those_of_cuda_h():
     nvcc = [Path(path).resolve().parents[1] for path in [shutil.which("nvcc")] if path]
     homes = [*nvcc, Path("/usr/local/cuda"), *Path(sysconfig.get_path("purelib")).glob("nvidia/*")]

@@ -278,6 +278,15 @@ def test_bad_options(script, tune, arguments, message):
     assert message in tune(arguments, status=1)[1]
 
 
+def test_the_manuals_example(script, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "tuning.md").read_text(encoding="utf-8")
+    example = page.partition("```python\n")[2].partition("```")[0]
+    monkeypatch.chdir(tmp_path)
+    gemmery.build(Spec(dtypes="bf16", tiles=TILES[0], schedule="tiles"), "gfx942", out="build/catalog")
+    exec(example.replace("8192, 2048", "64, 64"), {"gemmery": gemmery})  # the simulator checks each winner
+    assert capsys.readouterr().out.count("gfx942_bf16_rcr_plain") == len(Catalog("build/catalog").results) == 3
+
+
 def test_bad_arguments(catalog, script, monkeypatch):
     with pytest.raises(GemmeryError, match="is no problem"):
         gemmery.tune([(8, 8, 8)], catalog)

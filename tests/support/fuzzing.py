@@ -66,7 +66,7 @@ def operation_of(fusion, target, layout, grouping):
 
     def declared(kind):
         if not isinstance(kind, str):
-            return "i32" if isinstance(kind, int) else "f32"
+            return "i32" if isinstance(kind, int) and fusion.types == "i8 i8" else "f32"
         name, axes = kind.split()
         return f"{dtype(name)}[{','.join(axes.strip('1'))}]"
 

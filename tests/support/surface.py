@@ -15,6 +15,7 @@ from typing import get_args
 import typer.main
 
 import gemmery
+from gemmery import _settings
 from gemmery._devices import DeviceInfo
 from gemmery._measuring.profiling import Measurement
 from gemmery.cli import app
@@ -26,6 +27,7 @@ from gemmery.codegen.spec.family import operations_of, read_specs, shipped_famil
 from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.targets import TARGETS
 from gemmery.codegen.spec.tunings import Tuned
+from gemmery.codegen.toolchains import discovery
 from gemmery.runtime.selection import Estimate, Verdict
 
 SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"
@@ -98,6 +100,7 @@ def c_header() -> Iterator[str]:
 def words() -> Iterator[str]:
     lists = {"dtype": DType, "target": TARGETS, "family": shipped_families(), "function": CALLABLE}
     lists |= {"epilogue": named_epilogues(), **{axis: get_args(values) for axis, values in _AXES.items()}}
+    lists["variable"] = re.findall(r"GEMMERY_[A-Z]+", inspect.getsource(_settings) + inspect.getsource(discovery))
     for kind, names in lists.items():
         yield from (f"{kind} {name}" for name in names)
 

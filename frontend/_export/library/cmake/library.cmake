@@ -9,6 +9,8 @@ function(gemmery_add_library)
   target_compile_features(gemmery PUBLIC cxx_std_17)
   # The cost model must round as Python's does, whatever flags the project has.
   target_compile_options(gemmery PRIVATE -fno-fast-math -ffp-contract=off -fexceptions $<$<CONFIG:>:-O2>)
+  # Linked with either of these on, a shared library makes the process that loads it flush denormals.
+  target_link_options(gemmery PRIVATE -fno-fast-math -fno-unsafe-math-optimizations)
   target_link_libraries(gemmery PRIVATE ${CMAKE_DL_LIBS} pthread)
   set_target_properties(gemmery PROPERTIES
     CXX_VISIBILITY_PRESET hidden

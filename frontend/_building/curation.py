@@ -6,7 +6,7 @@ killed, the index names only files that are there, and running it again finishes
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -204,7 +204,8 @@ def _unite(inputs: Sequence[Contents], out: Path) -> Merged:
                 builds[record.name].append((record, each.folder))
 
         held = {record.name: record for record in own.records}
-        merged = Merged(Contents(out, [], _fastest(result for each in inputs for result in each.results)), {})
+        results = _fastest((result for each in inputs for result in each.results), builds)
+        merged = Merged(Contents(out, [], results), {})
         for name, candidates in builds.items():
             record, origin = _place(candidates, held.get(name), out)
             merged.contents.records.append(record)
@@ -242,10 +243,10 @@ def _is_intact(folder: Path, record: Record) -> bool:
     return True
 
 
-def _fastest(results: Iterable[Tuned]) -> list[Tuned]:
-    """One for each card and problem. Ties are broken too, so that the inputs' order does not count."""
-    slowest_first = sorted(results, key=lambda result: (-result.seconds, result.exhaustive, result))
-    return list({result.key: result for result in slowest_first}.values())
+def _fastest(results: Iterable[Tuned], built: Container[str]) -> list[Tuned]:
+    """One for each card and problem, if possible of an instance that is built. The inputs' order does not count."""
+    worst_first = sorted(results, key=lambda one: (one.instance in built, -one.seconds, one.exhaustive, one))
+    return list({result.key: result for result in worst_first}.values())
 
 
 def _input(path: Path) -> Contents:

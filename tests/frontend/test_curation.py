@@ -316,3 +316,11 @@ def test_a_kill_at_any_point_leaves_a_catalog_that_a_second_run_finishes(cli, mo
         assert_sound(folder)
         cli(command.format(folder))
         assert contents("work").items() <= contents(folder).items()
+
+
+def test_a_result_whose_instance_is_absent_does_not_displace_one_that_can_be_used(cli):
+    usable = result("32x64x64", seconds=2e-5)
+    storage.store_results(Path("full"), [usable])
+    Path("old.json").write_text(tunings.dump([usable._replace(instance="retired", seconds=1e-5)]))
+    cli("merge old.json -o full")
+    assert gemmery.Catalog("full").results == (usable,)

@@ -58,9 +58,9 @@ class Results:
         for result in self._by_sizes.get(sizes, ()):
             if result.alignment != alignment:
                 continue
-            if result.units != request.units or request.model not in (None, result.model):
+            if result.compute_units != request.units or request.model not in (None, result.model):
                 here = f"{request.model or request.target.name} with {request.units}"
-                there = f"{result.model} with {result.units} compute units"
+                there = f"{result.model} with {result.compute_units} compute units"
                 unused = unused or f"this problem was tuned on {there}, and this is {here}"
             elif result.instance not in self._names:
                 unused = f"this problem's tuned instance, {result.instance}, is absent"
@@ -75,7 +75,7 @@ class Results:
         for octaves in product(*(range(octave - reach, octave + reach + 1) for octave in _octaves(sizes))):
             for result in self._by_octaves.get(octaves, ()):
                 ratios = list(map(_apart, result.sizes[0], sizes))
-                if result.units == units and result.alignment == alignment and max(ratios) <= NEAR:
+                if result.compute_units == units and result.alignment == alignment and max(ratios) <= NEAR:
                     near.append((math.prod(ratios), result))
         return min(near)[1] if near else None
 

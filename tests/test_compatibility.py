@@ -15,7 +15,7 @@ from support import surface
 from support.reference import assert_close, matrices, normal, product, wide
 from support.rigs import on_cdna_and_gpu
 
-STORED = Path(__file__).with_name("format_1")
+STORED = surface.STORED
 LISTING = json.loads((STORED / "listing.json").read_text(encoding="utf-8"))
 TUNED = gemmery.Problem(40, 72, 512, target="gfx942", epilogue="bias_relu")
 

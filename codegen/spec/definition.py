@@ -252,6 +252,8 @@ def _epilogue_label(operation: Operation) -> str:
     if operation.epilogue == PLAIN:
         return "plain"
     for name, named in islice(named_epilogues().items(), _LABELLING):
+        if named.out not in (None, operation.outs[0]):
+            continue
         if len(named.operands) == len(operation.operands) and operation.products == len(operation.outs) == 1:
             kinds = {key: Operand.parse(key, kind, operation.outs[0]) for key, kind in named.operands.items()}
             usual = bind_epilogue(named.formula, operation.accumulator, 1, tuple(kinds.items()))

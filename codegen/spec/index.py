@@ -103,7 +103,8 @@ class Index:
         except OSError as error:
             raise GemmeryError(f"cannot read {self._path}: {error.strerror}") from None
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise GemmeryError(f"{self._path} is damaged ({error}); delete it and build the catalog again") from None
+            remedy = "unless a later gemmery wrote it, delete it and build the catalog again"
+            raise GemmeryError(f"{self._path} is damaged ({error}); {remedy}") from None
 
     def _record(self, target: str, row: list[Any]) -> Record:
         name, operation, design, rules, launch, *build = row

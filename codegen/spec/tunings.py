@@ -18,7 +18,7 @@ class Tuned(NamedTuple):
 
     target: str
     model: str  # of the card, as its driver names it
-    units: int
+    compute_units: int
     operation: str  # as in its instances' names
     sizes: tuple[Sizes, ...]  # one, or one for each of a list of groups
     alignment: tuple[int, int, int]  # in bytes, of the rows of A, of B and of the epilogue's tensors
@@ -55,18 +55,20 @@ def read(path: Path) -> list[Tuned]:
     except OSError as error:
         raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-        raise GemmeryError(f"{path} is damaged ({error}); delete it and tune again") from None
+        raise GemmeryError(
+            f"{path} is damaged ({error}); unless a later gemmery wrote it, delete it and tune again"
+        ) from None
 
 
 def _result(stored: Any) -> Tuned:
     sizes = tuple((int(m), int(n), int(k), int(batch)) for m, n, k, batch in stored.sizes)
     a, b, others = map(int, stored.alignment)
     result = Tuned(
-        str(stored.target), str(stored.model), int(stored.units), str(stored.operation), sizes, (a, b, others),
+        str(stored.target), str(stored.model), int(stored.compute_units), str(stored.operation), sizes, (a, b, others),
         str(stored.instance), int(stored.splits), float(stored.seconds), bool(stored.exhaustive),
     )  # fmt: skip
     "".join((result.target, result.model, result.operation, result.instance)).encode()  # refuses half a surrogate pair
-    counts = (result.units, result.splits, *result.alignment)
+    counts = (result.compute_units, result.splits, *result.alignment)
     in_range = all(0 < count < 2**31 for count in counts) and all(0 <= size < 2**63 for one in sizes for size in one)
     if not sizes or not in_range or not 0 < result.seconds < math.inf:
         raise ValueError(f"the result for {result.instance} is impossible")

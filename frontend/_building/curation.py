@@ -115,7 +115,7 @@ def _picks(
 
 def _cards(catalog: Catalog, target: str, compute_units: int | None) -> set[Card]:
     """Those that the target was tuned on, and the given or else the typical one."""
-    tuned: set[Card] = {(result.units, result.model) for result in catalog.results if result.target == target}
+    tuned: set[Card] = {(result.compute_units, result.model) for result in catalog.results if result.target == target}
     typical = compute_units or find_target(target).compute_units
     return tuned if any(units == typical for units, _ in tuned) else {*tuned, (typical, None)}
 

@@ -29,20 +29,20 @@ def check_forms(planned: Tensors, given: Tensors) -> None:
     for key, value in given.items():
         model = planned[key]
         if isinstance(model, View) and isinstance(value, View):
-            _check_array(label(key), model, value)
+            _check_array(label(key), model, value, aligned=key != "offsets")  # which are read one at a time
         elif isinstance(model, View) or isinstance(value, View):
             kind = "an array" if isinstance(model, View) else "a number"
             raise GemmeryError(f"{label(key)} was planned as {kind}; pass one, or plan again")
 
 
-def _check_array(name: str, planned: View, given: View) -> None:
+def _check_array(name: str, planned: View, given: View, aligned: bool) -> None:
     if _layout(given) != _layout(planned):
         raise GemmeryError(
             f"{name} is {_described(given)}, and the plan is for {_described(planned)}; "
             "pass such an array, or plan again"
         )
     alignment = math.gcd(planned.address, _WIDEST_ACCESS)
-    if given.address % alignment and 0 not in given.shape:
+    if aligned and given.address % alignment and 0 not in given.shape:
         raise GemmeryError(f"{name} is not aligned to {alignment} bytes as the planned one was; plan with this one")
 
 

@@ -93,7 +93,14 @@ class Tables:
         row = target.name, Code(f"Platform::{target.platform}"), *card, _doubles(constants_for(target.platform))
         positions = {record.name: position for position, record in enumerate(records)}
         results = (
-            (one.model, one.units, self._span("Sizes", one.sizes), one.alignment, positions[one.instance], one.splits)
+            (
+                one.model,
+                one.compute_units,
+                self._span("Sizes", one.sizes),
+                one.alignment,
+                positions[one.instance],
+                one.splits,
+            )
             for one in self._results
             if (one.target, one.operation) == (target.name, slug) and one.instance in positions
         )

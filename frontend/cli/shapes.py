@@ -19,7 +19,7 @@ ShapeFiles = Annotated[
 Tp = Annotated[int, Option("--tp", min=1, help="The GPUs among which a config.json's layers are split.")]
 MRange = Annotated[
     str | None,
-    Option("--m-range", "--m", metavar="RANGE", help="M where a file gives none, as 1,16,64. Default: 1..8192."),
+    Option("--m-range", metavar="RANGE", help="M where a file gives none, as 1,16,64. Default: 1..8192."),
 ]
 DefaultDtype = Annotated[
     str | None, Option("--dtype", help="A's and B's type where a table gives none (default: f16), or a model's.")

@@ -118,7 +118,7 @@ def _summary(job: "Job") -> dict[str, object]:
         "operation": job.request.operation.slug,
         "target": job.card.target.name,
         "model": job.card.model,
-        "units": job.card.compute_units,
+        "compute_units": job.card.compute_units,
         "status": "failed" if job.error else "tuned" if job.measurements else "kept",
         "error": job.error,
         "name": result and result.instance,

@@ -123,7 +123,7 @@ def test_prune_keeps_what_selection_picks_at_every_m(cli):
     assert len(set(picked)) == 2
     before = contents("full")
 
-    printed = cli("prune full --shapes shapes.csv --m 1,8192 --drop-unused -o slim")
+    printed = cli("prune full --shapes shapes.csv --m-range 1,8192 --drop-unused -o slim")
     assert "no instance for these shapes" in printed and "shapes.csv:3" in printed
     assert names("slim") == {*picked, general()}
     assert [gemmery.Catalog("slim").select(problem).name for problem in problems] == picked

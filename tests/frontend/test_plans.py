@@ -161,7 +161,7 @@ def test_packed_groups_are_planned_and_their_offsets_may_change(rig: Rig) -> Non
     a, b = normal(0, 48, 64), normal(1, 2, 72, 64).mT
     x, w = rig.put(a), rig.put(b)
     plan = gemmery.plan(x, w, offsets=rig.put(np.int32([10, 48])), device=rig.device)
-    for end, given in ((10, {}), (33, {"offsets": rig.put(np.int32([33, 48]))}), (10, {})):
+    for end, given in ((10, {}), (33, {"offsets": rig.put(np.int32([33, 48]), skew=1)}), (10, {})):
         out = rig.get(plan(x, w, out=rig.blank((48, 72)), **given))
         assert_close(out[:end], *product(a[:end], b[0]))
         assert_close(out[end:], *product(a[end:], b[1]))

@@ -97,7 +97,7 @@ def test_the_fastest_is_verified_stored_and_selected(catalog, names, script, tun
     assert set(timed(script)) == set(names[:3])
     assert launched(script) == [names[1]]
     (result,) = Catalog(catalog).results
-    assert (result.model, result.units, result.sizes) == ("Scripted", 304, ((48, 64, 128, 1),))
+    assert (result.model, result.compute_units, result.sizes) == ("Scripted", 304, ((48, 64, 128, 1),))
     assert Catalog(catalog).select(PROBLEM).name == names[1]
     assert names[1] in (tmp_path / "report.html").read_text()
 
@@ -215,7 +215,7 @@ def test_gpus_share_the_work_and_each_kind_gets_its_own_results(catalog, script,
     script.write(cards=[("Large", 304), ("Large", 304), ("Small", 80)])
     (tmp_path / "shapes.csv").write_text("n,k\n64,128\n")
     tune(f"{catalog} --shapes {tmp_path}/shapes.csv --m-range 20..40 --epilogue bilinear --top 1")
-    found = {(result.model, result.units, result.sizes[0][0]) for result in Catalog(catalog).results}
+    found = {(result.model, result.compute_units, result.sizes[0][0]) for result in Catalog(catalog).results}
     assert found == {(*card, m) for card in [("Large", 304), ("Small", 80)] for m in (20, 32, 40)}
     workers = {(event["device"], event["pid"]) for event in script.events("time")}
     assert len(workers) == len(dict(workers)) == 3
@@ -343,7 +343,7 @@ def test_on_a_gpu_a_call_takes_what_was_tuned(tmp_path, monkeypatch, recwarn):
     assert gemmery.tune(problems, top=3, devices=device.name) == results
     random = np.random.default_rng(0)
     for (m, n, k), result in zip(shapes, results, strict=True):
-        assert (result.model, result.units) == (device.model, device.compute_units)
+        assert (result.model, result.compute_units) == (device.model, device.compute_units)
         assert 1e-6 < result.seconds < 1e-3
         a, w, d = (random.integers(-1, 2, shape).astype("f2") for shape in [(m, k), (n, k), (m, n)])
         expected = a.astype("f4") @ w.T.astype("f4") + 2 * d

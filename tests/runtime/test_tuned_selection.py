@@ -110,7 +110,7 @@ def test_a_result_that_names_an_absent_instance_falls_back_and_says_so(tuned):
         ({"seconds": 0}, "damaged"),
         ({"splits": 0}, "damaged"),
         ({"sizes": [[1]]}, "damaged"),
-        ({"units": None}, "damaged"),
+        ({"compute_units": None}, "damaged"),
     ],
 )
 def test_a_damaged_result_is_reported(tuned, change, message):

@@ -5,6 +5,7 @@
 
 import dataclasses
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from importlib import resources
@@ -13,6 +14,7 @@ from types import ModuleType
 from typing import get_args
 
 import typer.main
+from typer.testing import CliRunner
 
 import gemmery
 from gemmery import _settings
@@ -31,6 +33,7 @@ from gemmery.codegen.toolchains import discovery
 from gemmery.runtime.selection import Estimate, Verdict
 
 SNAPSHOT = Path(__file__).parents[1] / "public_surface.txt"
+STORED = SNAPSHOT.with_name("format_1")
 RETURNED = {"instance": Record, "verdict": Verdict, "estimate": Estimate, "tuning result": Tuned}
 RETURNED |= {"measurement": Measurement, "device": DeviceInfo}
 _INTERNAL = {Record: {"operation", "rules", "launch", "build", "rate", "resident", "defers_store"}, Tuned: {"key"}}
@@ -49,6 +52,7 @@ def signature(name: str, function: object) -> Iterator[str]:
 
 def members(name: str, kind: type) -> Iterator[str]:
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    fields += vars(kind(STORED / "catalog")) if kind is gemmery.Catalog else ()
     for member in {*fields, *vars(kind)} - _INTERNAL.get(kind, set()):
         if member in _PROTOCOLS or not member.startswith(("_", "model_")):
             value = getattr(kind, member, None)
@@ -75,6 +79,7 @@ def module(public: ModuleType) -> Iterator[str]:
 
 
 def commands() -> Iterator[str]:
+    yield from (f"gemmery {spelling}" for one in typer.main.get_command(app).params for spelling in one.opts)
     for name, command in typer.main.get_command(app).commands.items():
         yield f"gemmery {name}"
         arguments = [one for one in command.params if one.param_type_name == "argument"]
@@ -87,10 +92,28 @@ def commands() -> Iterator[str]:
                 yield from (f"gemmery {name} {spelling}{value}{traits}" for spelling in one.opts + one.secondary_opts)
 
 
+def json_keys() -> Iterator[str]:
+    problem = [str(STORED / "catalog"), "-m40", "-n72", "-k512", "--epilogue=bias_relu", "--target=gfx942"]
+    table = str(SNAPSHOT.parents[1] / "benchmarks" / "dense.csv")
+    calls = {"list": problem[:1], "select": [*problem, "--explain"], "shapes": [table]}
+    for name, arguments in (calls | {"profile": [*problem, "--device", "sim:gfx942"]}).items():
+        printed = json.loads(CliRunner().invoke(app, [name, *arguments, "--json"]).stdout)
+        yield from (f"gemmery {name} --json {key}" for key in _keys(printed))
+
+
+def _keys(value: object) -> set[str]:
+    if isinstance(value, list):
+        return {key for item in value for key in _keys(item)}
+    if not isinstance(value, dict):
+        return set()
+    return {*value, *(f"{key}.{inner}" for key in value.keys() - {"operands"} for inner in _keys(value[key]))}
+
+
 def c_header() -> Iterator[str]:
     """Members and enumerators come with their positions, which are the binary interface."""
     text = (resources.files("gemmery._export") / "library/include/gemmery.h").read_text(encoding="utf-8")
-    text = " ".join(re.sub(r"/\*.*?\*/|//[^\n]*|^#[^\n]*", "", text, flags=re.DOTALL | re.MULTILINE).split())
+    yield from {f"C macro {name}" for name in re.findall(r"#define (GEMMERY_\w+(?:\([^)]*\))?)", text)}
+    text = " ".join(re.sub(r"/\*.*?\*/|^#[^\n]*", "", text, flags=re.DOTALL | re.MULTILINE).split())
     for kind, name, body in re.findall(r"typedef (struct|enum) (\w+) \{(.*?)\}", text):
         entries = filter(None, map(str.strip, body.split(";" if kind == "struct" else ",")))
         yield from (f"C {kind} {name} {position}: {entry}" for position, entry in enumerate(entries, 1))
@@ -113,7 +136,7 @@ def operations() -> Iterator[str]:
 
 def core() -> set[str]:
     returned = (line for name, kind in RETURNED.items() for line in members(f"<{name}>", kind))
-    return {*module(gemmery), *returned, *commands(), *c_header(), *words(), *operations()}
+    return {*module(gemmery), *returned, *commands(), *json_keys(), *c_header(), *words(), *operations()}
 
 
 def for_torch() -> set[str]:

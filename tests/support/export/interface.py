@@ -1,6 +1,6 @@
 """gemmery.h through ctypes."""
 
-from ctypes import CDLL, POINTER, Structure, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p, sizeof
+from ctypes import CDLL, POINTER, Structure, c_char_p, c_double, c_int64, c_size_t, c_void_p, sizeof
 from pathlib import Path
 
 OK, INVALID_ARGUMENT, NOT_FOUND, UNSUPPORTED = range(4)
@@ -19,7 +19,7 @@ def _struct(**fields: type) -> type:
 
 Operation = _struct(**dict.fromkeys(("name", "description", "layout", "epilogue", "groups"), c_char_p))
 Instance = _struct(name=c_char_p)
-Tensor = _struct(name=c_char_p, data=c_void_p, **dict.fromkeys("mnkg", c_int64), value=c_double, by_value=c_int32)
+Tensor = _struct(name=c_char_p, data=c_void_p, **dict.fromkeys("mnkg", c_int64), value=c_double, by_value=c_int64)
 Problem = _struct(operation=c_char_p, **dict.fromkeys("mnkg", c_int64), tensors=POINTER(Tensor), count=c_size_t)
 Device = _struct(target=c_char_p, model=c_char_p, compute_units=c_int64)
 Options = _struct(instance=c_char_p, schedule=c_char_p, splits=c_int64)

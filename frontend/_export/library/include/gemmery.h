@@ -14,8 +14,8 @@
  * the host memory that it is given, and none throws. Strings are UTF-8. The strings and descriptions that come back
  * last as long as the library is loaded.
  *
- * Structs only ever grow at their ends, and `struct_size` says which version is meant. Start those that you fill in
- * from their GEMMERY_ macros, which set it.
+ * Structs only ever grow at their ends, and `struct_size` says which version is meant. None ends in padding, where a
+ * new member would leave that unchanged. Start those that you fill in from their GEMMERY_ macros, which set it.
  */
 #ifndef GEMMERY_H
 #define GEMMERY_H
@@ -84,7 +84,7 @@ typedef struct gemmery_instance {
   const char* pipeline;
   const char* schedule;
   const char* store;
-  int32_t tile[3]; /* M, N and K */
+  int64_t tile[3]; /* M, N and K */
 } gemmery_instance;
 
 /* Each gives NULL past the last one. An operation's instances are those of all targets. */
@@ -109,7 +109,7 @@ typedef struct gemmery_tensor {
    * from one matrix of a batch, or one packed group, to the next. */
   int64_t stride_m, stride_n, stride_k, stride_batch;
   double value;     /* of a scalar, in place of `data`, */
-  int32_t by_value; /* if this is not 0 */
+  int64_t by_value; /* if this is not 0 */
 } gemmery_tensor;
 
 #define GEMMERY_DEFAULT_STRIDES \

@@ -62,6 +62,10 @@ class DeviceInfo(NamedTuple):
     compute_units: int
     simulated: bool
 
+    def __str__(self) -> str:
+        """So the keyword `device` takes this object too."""
+        return self.name
+
 
 def device_info(device: str | None = None) -> DeviceInfo:
     """What `build` and `Problem` need to know of a device. Left out, it is the one that host arrays run on."""
@@ -85,7 +89,7 @@ def _warn_of_simulator() -> None:
     own_frames = len(list(takewhile(lambda module: module.startswith("gemmery."), modules)))
     warnings.warn(
         "no GPU was found, so gemmery runs its kernels in the simulator, which is slow; "
-        f"pass device='sim:{DEFAULT_SIMULATED}' to ask for it, or run `gemmery doctor`",
+        f"`gemmery doctor` says why. To ask for the simulator, give gemm device='sim:{DEFAULT_SIMULATED}'",
         stacklevel=own_frames + 1,
     )
 

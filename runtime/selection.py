@@ -178,4 +178,8 @@ def best(verdicts: list[Verdict], request: Request) -> Verdict:
 
 def refusal(verdicts: list[Verdict], request: Request) -> GemmeryError:
     reasons = "".join(f"\n  {verdict}" for verdict in verdicts)
+    if request.schedule and all(verdict.instance.schedule != request.schedule for verdict in verdicts):
+        reasons += (
+            f"\nLeave the schedule and the splits out, or build from a spec with schedule = '{request.schedule}'."
+        )
     return GemmeryError(f"no instance supports this problem ({request.operation}) on {request.target.name}:{reasons}")

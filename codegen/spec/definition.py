@@ -169,7 +169,10 @@ def define(
 
 def _require(reader: str, names: Sequence[str], declared: Mapping[str, object]) -> None:
     if missing := [name for name in names if name not in declared]:
-        raise GemmeryError(f"{reader} reads {missing[0]!r}, which is not among its operands; add it to `operands`")
+        raise GemmeryError(
+            f"{reader} reads {missing[0]!r}, which is not among its operands; "
+            "add it to `operands`, or on the command line declare it with --operand"
+        )
 
 
 def _kind(name: str, kind: object, usual: DType, axes: str) -> Operand:

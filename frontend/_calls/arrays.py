@@ -196,8 +196,10 @@ class _Kind:
 
     def view(self, array: Any, name: str, stream: int, as_bytes: bool) -> View:
         if not hasattr(array, "__dlpack__"):
+            several = name in ("a", "b") and isinstance(array, list)
             raise GemmeryError(
                 f"{name} is of type {type(array).__name__}, not an array; pass a numpy, torch or DLPack array"
+                + several * ". Lists of matrices are for grouped_gemm and plan, without `offsets`"
             )
         export = dlpack.read(array, name, stream)
         dtype = _dtype(export.dtype, name, as_bytes)

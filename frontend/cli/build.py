@@ -76,7 +76,7 @@ def _print_plan(
 
     seconds, megabytes = estimate(instances, jobs)
     duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-    echo(f"{counted(len(instances), 'instance')}, an estimated {duration} to compile here and {megabytes:.1f} MB")
+    echo(f"{counted(len(instances), 'instance')}, an estimated {duration} on idle cores and {megabytes:.1f} MB")
     for target, expansion in expansions.items():
         echo(f"{target}: {counted(len(expansion.instances), 'instance')}, {expansion.describe_dropped()}")
         for name in expansion.instances if with_names else ():

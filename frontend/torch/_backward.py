@@ -70,7 +70,7 @@ def gradients(ctx: Any, upstream: Sequence[Tensor | None], run: Run) -> list[Ten
     gradient = _gradient(call, [each.wanted for each in inputs], tuple(flowing), ctx.single)
     if any(each.wanted and each.dtype not in FLOATS for each in inputs):
         raise _no_gradient(call, "an 8-bit tensor requires one")
-    base = Call(catalog=call.catalog, device=call.device)
+    base, run = Call(catalog=call.catalog, device=call.device), functools.partial(_run_backward, run, call)
     products, (a, *bs) = product_names(call.products), inputs[: 1 + call.products]
     operands = {name: each for name, each in operands_of(inputs, ctx.numbers, call).items() if type(each) is _Input}
     factors = [each.dtype for each in (a, *bs) if each.dtype in FLOATS] or [torch.float32]
@@ -94,6 +94,17 @@ def gradients(ctx: Any, upstream: Sequence[Tensor | None], run: Run) -> list[Ten
     found += [_of_b(b, each, saved[0], base, run) if b.wanted else None for b, each in zip(bs, sums, strict=True)]
     found += [_summed(full.get(name), each) if each.wanted else None for name, each in operands.items()]
     return found
+
+
+def _run_backward(run: Run, forward: Call, *arguments: Any) -> Sequence[Tensor]:
+    """Its GEMMs are none that the caller wrote, so an error says where they come from."""
+    try:
+        return run(*arguments)
+    except GemmeryError as error:
+        remedy = "\nTrain without the catalog, or build it from gemmery.torch.problems(model, training=True)."
+        raise GemmeryError(
+            f"in the backward pass of {forward.epilogue or 'acc'!r}: {error}{remedy if forward.catalog else ''}"
+        ) from None
 
 
 def _gradient(call: Call, wanted: Sequence[bool], flowing: tuple[int, ...], keep: bool) -> Gradient:

@@ -5,13 +5,16 @@ hooks, attributes, `isinstance` and references from elsewhere all hold.
 """
 
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gemmery._calls.lookup import CatalogLike
+from gemmery._calls.lookup import CatalogLike, open_catalog
+from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
+from gemmery.runtime.catalog import Catalog
 from gemmery.torch._call import FLOATS
 from gemmery.torch._modules import Fusion, Linear, SwiGLU, formula, fusable, fused, unhooked
 from gemmery.torch._recognition import Block, recognise
@@ -29,8 +32,10 @@ def swap(model: nn.Module, *, catalog: CatalogLike | None = None) -> dict[str, s
         By the name of each module that was changed, what it now computes.
     """
     Fusion.of(None, catalog)  # a wrong catalog is refused before anything changes
-    changed = {}
-    for name, module, layers, activation, block in list(swappable(model)):
+    changed, sites = {}, list(swappable(model))
+    if catalog is not None:
+        _warn_of_absent_dtypes(sites, open_catalog(catalog))
+    for name, module, layers, activation, block in sites:
         module._fusion = Fusion.of(activation, catalog)
         if block:
             # In a tuple, an activation that is a module is not registered a second time.
@@ -55,6 +60,17 @@ class Site(NamedTuple):
     layers: list[nn.Module]
     activation: str | None
     block: Block | None = None  # if it has yet to be fused
+
+
+def _warn_of_absent_dtypes(sites: list[Site], catalog: Catalog) -> None:
+    """It is no error, since the model may yet be converted. f32 weights often are, by autocast."""
+    wanted = {DType.parse(site.layers[0].weight.dtype) for site in sites} - {DType.F32}
+    for dtype in sorted(wanted - {record.operation.b for record in catalog}):
+        warnings.warn(
+            f"the model has {dtype} weights and {catalog.path} has nothing for {dtype}, so it will not run as it is; "
+            "convert it, or build the catalog from gemmery.torch.problems(model)",
+            stacklevel=3,
+        )
 
 
 def swappable(model: nn.Module) -> Iterator[Site]:

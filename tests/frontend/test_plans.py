@@ -175,6 +175,7 @@ def test_groups_that_differ_from_the_plan_are_refused() -> None:
         r"group 1: a is f16 \(7, 64\)": lambda: listed([a, a[1:]], [b, b]),
         "out of group . overlaps out of group": lambda: listed([a, a], [b, b], out=[out, out]),
         "lists, which take no offsets": lambda: listed([a, a], [b, b], offsets=ends),
+        "Lists of matrices are for grouped_gemm and plan, without": lambda: gemmery.plan([a], [b], offsets=ends),
         "offsets is in only one of the plan and this call": lambda: plain(a, b, offsets=ends),
     }.items():
         with pytest.raises(GemmeryError, match=message):
@@ -184,7 +185,7 @@ def test_groups_that_differ_from_the_plan_are_refused() -> None:
 @on_cdna_and_gpu
 def test_a_plan_is_measured_on_data_of_its_own(rig: Rig) -> None:
     (a, b), out = matrices(40, 72, 64), rig.blank((40, 72))
-    plan = gemmery.plan(rig.put(a), rig.put(b), out=out, device=rig.device)
+    plan = gemmery.plan(rig.put(a), rig.put(b), out=out, device=gemmery.device_info(rig.device))
     measured = plan.measure()
     assert (measured.instance, measured.fault, measured.flops) == (plan.instance, None, 2 * 40 * 72 * 64)
     assert (measured.seconds is None) == gemmery.device_info(rig.device).simulated

@@ -160,7 +160,7 @@ def test_a_dry_run_gives_count_time_and_size_first(cli, tmp_path):
     status, out, _ = cli("--shapes weights.csv --m-range 16 --dtype bf16 --target gfx942 -o slim --dry-run")
     first, _, *names = out.splitlines()
     assert status == 0
-    assert re.fullmatch(r"2 instances, an estimated \d s to compile here and 0\.1 MB", first)
+    assert re.fullmatch(r"2 instances, an estimated \d s on idle cores and 0\.1 MB", first)
     assert [name.strip() for name in names] == [one.name for one in chosen([SKINNY])]
     assert not (tmp_path / "slim").exists()
     assert "apply to shapes; add --shapes" in cli("--tp 8 --target gfx942 --dry-run")[2]

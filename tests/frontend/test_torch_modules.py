@@ -254,6 +254,11 @@ def test_a_catalog_of_its_problems_serves_a_model_with_no_compiling(on, training
             assert (ours.grad - eager.grad).norm() < 0.05 * eager.grad.norm()
     with pytest.raises(GemmeryError, match=r"has no \S+ instance for"):
         model.half()(x.half())
+    with pytest.warns(UserWarning, match="has f16 weights and .* has nothing for f16"):
+        swap(model, catalog=catalog)
+    if not training:
+        with pytest.raises(GemmeryError, match=r"(?s)in the backward pass of 'acc'.*training=True"):
+            model.to(BF16)(x).sum().backward()
 
 
 @quick

@@ -105,7 +105,7 @@ def test_atomic_schedules_run_only_when_asked_for(catalog: Catalog, target: str)
 def test_a_problem_that_nothing_serves(catalog: Catalog) -> None:
     problem = Problem(256, 256, 256, target="gfx942", epilogue="bias_relu")
     for change, message in [
-        ({"splits": 4}, "refused; it has the tiles schedule, not split_k"),
+        ({"splits": 4}, r"(?s)refused; it has the tiles schedule, not split_k.*spec with schedule = .split_k."),
         ({"dtype": "bf16"}, r"no gfx942 instance for bf16 x bf16.*nearest that it has:\n  f16 x f16 .*bias_relu"),
         ({"target": "gfx950"}, "built for gfx1100, gfx942, sm_90a; build it with --target gfx950"),
     ]:

@@ -15,6 +15,7 @@ COUNTED_GROUPS = 512
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
 _SPLIT_WITH_SCALES = (56, 224)
 _UNSPLIT_REGISTERS = {1: 255, 4: 96}
+_WIDEST_OF_THREE = 192  # ptxas fits each wgmma into the 128 registers that a lane starts with, whatever it gets later
 
 
 def fit_hopper(choices: Choices) -> Geometry:
@@ -41,6 +42,11 @@ def fit_hopper(choices: Choices) -> Geometry:
     if registers > (available := split[1] if split else _UNSPLIT_REGISTERS[consumers]):
         raise UnworkableError(
             "tile", f"a lane needs about {registers} registers and has {available}; use a smaller tile"
+        )
+
+    if consumers == 3 and right.extent > _WIDEST_OF_THREE:
+        raise UnworkableError(
+            "tile", f"with three warpgroups, {right.axis.upper()} is at most {_WIDEST_OF_THREE}; use a smaller tile"
         )
 
     matrix_bytes = left.extent * depth * left.stored.size, right.extent * depth * right.stored.size

@@ -106,7 +106,8 @@ class Binding:
         return self.formulas.define(self.dtypes, "".join(layout), dict(zip(self.ranks, kinds, strict=True)), self.outs)
 
     def _all_layouts(self) -> tuple[tuple[str, ...], ...]:
-        return self._layouts("a"), self._layouts("b"), self._layouts(self.whole[0]) if self.whole else ("r",)
+        out = self._layouts(self.whole[0]) if self.whole else ("r", "c")  # reductions alone have no layout
+        return self._layouts("a"), self._layouts("b"), out
 
     def _all_kinds(self) -> tuple[tuple[Operand, ...], ...]:
         return tuple(tuple(self._kinds(key)) for key in self.ranks)

@@ -144,6 +144,7 @@ def test_a_wrong_file_is_named_with_its_remedy(tmp_path: Path, content: bytes, m
         ("gfx942", {"instruction": "wmma"}, "instruction: gfx942 has no wmma for f16 x f16; use mfma"),
         ("sm_80", {"instruction": "wgmma"}, "instruction: .*use mma"),
         ("sm_90a", {"dtypes": "f32", "instruction": "wgmma"}, "instruction: .*use dot"),
+        ("sm_90a", {"instruction": "wgmma", "tiles": (192, 256, 64), "waves": (12, 1)}, "tile: .*N is at most 192"),
         ("gfx1100", {"pipeline": "direct_lds"}, "pipeline: .*; use "),
         ("gfx942", {"pipeline": "tma"}, "pipeline: .*use prefetch"),
         ("gfx942", {"store": "tma"}, "store: .*use shuffle"),

@@ -9,10 +9,10 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
-from gemmery._calls import plans
 from support.exporters import CUDA, ROCM, Elsewhere
 from support.hip_stand_in import run_with_stand_in
 from support.reference import matrices, normal
+from support.rigs import allow_only_the_quick_way
 
 TWO_PLACES = "is on .* and .* is on .*; move them to one device"
 
@@ -71,7 +71,7 @@ def test_a_repeated_call_notices_that_one_array_has_moved(on: str, monkeypatch: 
     for call in calls:
         call(**given)
         with monkeypatch.context() as only_the_quick_way:
-            only_the_quick_way.setattr(plans, "read_tensors", None)
+            allow_only_the_quick_way(only_the_quick_way)
             call(**given)
         for stray, array in given.items():
             moved = [array.cpu()] if on == "cuda" else [Elsewhere(array, ROCM, 1), array.to("meta")]

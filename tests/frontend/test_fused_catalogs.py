@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -84,3 +85,9 @@ def test_select_show_and_profile_take_fused_operations(catalog, name, options):
     assert bool(chosen["passed_over"]) == (name == "reduced")
     assert run("show", catalog.path, chosen["name"])["bank_conflicts"]
     assert {each["fault"] for each in run("profile", *asked, f"--device=sim:{TARGET}")} == {None}
+
+
+def test_the_outputs_layout_does_not_hide_an_operation_that_only_reduces(tmp_path):
+    spec = gemmery.Spec(dtypes="f16", layouts="rcc", epilogue="row_sum(acc)", tiles=(32, 32, 32), aligned="none")
+    catalog, a = gemmery.build(spec, "gfx942", out=tmp_path), np.ones((8, 16), np.float16)
+    assert (gemmery.gemm(a, a.T, epilogue="row_sum(acc)", catalog=catalog, device="sim:gfx942") == 8 * 16).all()

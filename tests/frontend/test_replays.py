@@ -6,14 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gemmery
-from gemmery._calls import plans
+from gemmery._calls.prepared import forget_calls
+from support.rigs import allow_only_the_quick_way
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(params=["cpu", "cpu without torch's guards", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request, monkeypatch):
-    monkeypatch.setattr(plans, "_replays", {})
+    forget_calls()
     if "without" in request.param:
         monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     return ("cuda", {}) if request.param == "cuda" else ("cpu", {"device": "sim:gfx942"})
@@ -30,7 +31,7 @@ def test_a_repeat_reads_no_views_but_sees_new_data(place, monkeypatch):
     calls = [lambda: gemmery.gemm(a, w.T, **options), lambda: gemmery.gemm(a, w.T, out=out, **options)]
     calls += [lambda: planned(a, w.T), lambda: planned(a, w.T, out=out)]
     kept = [call() for call in calls]
-    monkeypatch.setattr(plans, "read_tensors", None)
+    allow_only_the_quick_way(monkeypatch)
     for call in calls:
         a.copy_(whole_numbers(32, 64, on=on))
         kept.append(call())
@@ -67,7 +68,7 @@ def test_new_addresses_and_numbers_read_no_views(place, monkeypatch):
     planned = gemmery.plan(a, w.T, **options)
     planned(a, w.T, out=d)
     gemmery.gemm(a, w.T, **options)
-    monkeypatch.setattr(plans, "read_tensors", None)
+    allow_only_the_quick_way(monkeypatch)
     for alpha, (a, w, d) in zip([2.0, -0.5, 3.0, 1.0], [*sets, sets[0]], strict=True):
         operands, expected = {"alpha": alpha, "beta": 1, "d": d}, alpha * a.float() @ w.float().T + d
         assert torch.equal(gemmery.gemm(a, w.T, **options | {"operands": operands}).float(), expected)
@@ -108,7 +109,7 @@ def test_a_workspace_is_allocated_or_checked_without_reading_views(place, schedu
         planned(a, w.T, out=out, workspace=workspace)
     with pytest.raises(gemmery.GemmeryError, match=f"the workspace has {size - 1} bytes"):
         planned(a, w.T, out=out, workspace=memory[: size - 1])
-    monkeypatch.setattr(plans, "read_tensors", None)
+    allow_only_the_quick_way(monkeypatch)
     for workspace in workspaces * 2:
         a.copy_(whole_numbers(32, 512, on=on))
         assert torch.equal(planned(a, w.T, out=out, workspace=workspace).float(), a.float() @ w.float().T)

@@ -8,8 +8,8 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
-from gemmery._calls import plans
 from gemmery._devices import gpu_names
+from support.rigs import allow_only_the_quick_way
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -271,7 +271,7 @@ def test_a_repeated_call_with_a_pair_reads_no_views(on, monkeypatch):
     with pytest.raises(GemmeryError, match="give two matrices of one shape"):
         gemm(x, (gate.T, up[:8].T), epilogue="silu(acc0) * acc1")
     out = gemmery.gemm(x, (gate.T, up.T), epilogue="silu(acc0) * acc1", out=torch.empty_like(x))
-    monkeypatch.setattr(plans, "read_tensors", None)
+    allow_only_the_quick_way(monkeypatch)
     result = gemm(x, (up.T, gate.T), epilogue="silu(acc0) * acc1")
     assert error(result, F.silu(x.double() @ up.double().T) * (x.double() @ gate.double().T)) < 2**-8
     assert not torch.equal(result, out)

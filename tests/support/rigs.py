@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import gemmery
+from gemmery._calls import gemm, plans
 from gemmery._devices import open_device
 from gemmery.runtime.devices.sim import Simulator
 from support.reference import Array
@@ -25,6 +26,12 @@ on_cdna = pytest.mark.parametrize("rig", ["sim:gfx942"], indirect=True)
 on_cdna_and_gpu = pytest.mark.parametrize(
     "rig", ["sim:gfx942", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
+
+
+def allow_only_the_quick_way(monkeypatch: pytest.MonkeyPatch) -> None:
+    """From here on, a call or a plan that reads its arrays in full fails."""
+    for module in (gemm, plans):
+        monkeypatch.setattr(module, "read_tensors", None)
 
 
 class _Place(NamedTuple):

@@ -46,6 +46,10 @@ std::string refusal(const Instance& instance, const std::vector<Values>& groups)
       reasons += joined({"; it has the ", instance.schedule, " schedule, not ", request.schedule->name});
     else reasons += joined({"; it is not repeatable, so it runs only with schedule='", instance.schedule, "'"});
   }
+  const auto offers = [&](const Instance& instance) { return has_schedule(instance, request); };
+  if (request.schedule && std::none_of(instances.begin(), instances.end(), offers))
+    reasons += joined({"\nLeave the schedule and the splits out, or build from a spec with schedule = '",
+                       request.schedule->name, "'."});
   fail(GEMMERY_UNSUPPORTED, {"no instance supports this problem (", request.operation.description, ") on ",
                              request.family.target->name, ":", reasons});
 }

@@ -32,6 +32,8 @@ class Plan:
         self._stream, self._workspace = stream, workspace
         self._accepted: list[object] = []  # the forms of the last call
         self._replays: dict[Hashable, tuple[Replay, ...]] = {}
+        # For a call that gives only a, b and out: its replay, and the plan's own arrays and numbers.
+        self._bare: tuple[Replay, tuple[Any, ...], tuple[float, ...]] | None = None
 
     @property
     def instance(self) -> Record | None:
@@ -63,6 +65,11 @@ class Plan:
     ) -> Any:
         """Run on these arrays. Of the keywords, all but `out` default to those that were given to `plan`."""
         stream = self._stream if stream is None else stream
+        bare = operands is scales is offsets is workspace is None and out is not None
+        if bare and self._bare:
+            usual, others, numbers = self._bare
+            if (result := usual.run((a, b, out, *others), numbers, out, stream)) is not None:
+                return result
         workspace = self._workspace if workspace is None else workspace
         operands = self._operands if operands is None else {**self._operands, **check_operands(operands)}
         scales = self._scales if scales is None else scales
@@ -90,6 +97,8 @@ class Plan:
         result = prepared.run(tensors, a, b, out, on, workspace)
         if replayable and (replay := prepared.replay(tensors, outline, given)):
             add_replay(self._replays, outline, replay)
+            if bare and "b1" not in tensors:
+                self._bare = replay, given[3:], numbers
         return result
 
     def measure(self) -> "Measurement":

@@ -158,3 +158,18 @@ def test_no_tensor_is_kept_alive(place):
     references = list(map(weakref.ref, tensors))
     tensors.clear()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_plans_own_operands_return_after_a_call_with_others(place):
+    on, options = place
+    a, w, d, other, out = (whole_numbers(64, 64, on=on) for _ in range(5))
+    own = {"alpha": 2.0, "beta": 1.0, "d": d}
+    plan = gemmery.plan(a, w.T, epilogue="bilinear", operands=own, out=out, **options)
+    for given in (None, None, {"alpha": 3.0}, None, {"d": other}, None):
+        d.copy_(whole_numbers(64, 64, on=on))
+        used = own | (given or {})
+        plan(a, w.T, out=out, operands=given)
+        assert torch.equal(out.float(), used["alpha"] * a.float() @ w.float().T + used["d"])
+    for b, wrong in (((w.T, w.T), out), (w.T, (out, other)), (w.T, "out"), (w.T, a)):
+        with pytest.raises(gemmery.GemmeryError):
+            plan(a, b, out=wrong)

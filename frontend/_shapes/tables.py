@@ -12,6 +12,7 @@ from gemmery.codegen.spec.errors import GemmeryError
 
 _DELIMITERS = ",;\t| "
 _COMMENT = re.compile(r"\s*#(?!N/A|[A-Z]+[!?]|DIV/0!)")  # a spreadsheet's errors start with # too
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.IGNORECASE)
 # Names are compared in lower case, and without spaces and punctuation.
 _COLUMNS = {
     **{name: name for name in ("m", "n", "k", "dtype", "outdtype", "bias", "layout", "groups", "lda", "ldb", "ldc")},
@@ -94,6 +95,8 @@ class Table:
                 f"the row has {len(cells)} cells and the header {len(self._columns)}; quote cells that hold "
                 f"{self._delimiter!r}"
             )
+        if _TOTAL.fullmatch(next(filter(None, cells), "")):
+            raise PassedOver("with totals")
         row: dict[str, str] = {}
         for name, cell in zip(self._columns, cells, strict=False):
             if name and cell and row.setdefault(name, cell) != cell:

@@ -276,3 +276,8 @@ def test_a_transpose_column_or_a_comment_in_json_is_named(tmp_path, name, text, 
     (tmp_path / name).write_text(text)
     with pytest.raises(GemmeryError, match=message):
         read_shapes(tmp_path / name)
+
+
+def test_a_spreadsheets_row_of_totals_is_no_shape(read):
+    found = read("layer,M,N,K\ntotal_loss,1,64,32\nup,2,64,32\nTotal,3,128,64\n")
+    assert (sizes(found), found.passed_over) == ([(1, 64, 32), (2, 64, 32)], {"line with totals": 1})

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,14 @@ def test_the_examples_and_the_manual_use_only_that_surface():
     for path in [*root.glob("examples/*.py"), *root.glob("docs/**/*.md"), root / "README.md"]:
         text = path.read_text(encoding="utf-8")
         assert not [part for part in ("_", "codegen", "runtime", "torch._") if f"from gemmery.{part}" in text], path
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_a_program_that_uses_all_of_the_cpp_header_compiles():
+    headers = resources.files("gemmery._export") / "library/include"
+    command = ["c++", "-std=c++17", "-Wall", "-Werror", "-fsyntax-only", f"-I{headers}"]
+    done = subprocess.run([*command, surface.SNAPSHOT.with_suffix(".cpp")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def run(*arguments):

@@ -30,10 +30,16 @@ from gemmery.codegen.storage import store_results
 from gemmery.runtime.catalog import Files
 from gemmery.runtime.problem import request_of
 from support.scripted import Script, ScriptedGpu
+from support.surface import keys_of
 
 TILES = [(32, 64, 64), (64, 64, 64), (64, 32, 64)]
 SIZES = "-m 48 -n 64 -k 128 --epilogue bilinear"
 PROBLEM = Problem(48, 64, 128, target="gfx942", epilogue="bilinear")
+KEPT_KEYS = {
+    *("m", "n", "k", "batch", "groups", "operation", "target", "model", "compute_units", "status", "error"),
+    *("name", "splits", "seconds", "exhaustive", "untuned_seconds", "candidates"),
+    *("candidates.name", "candidates.splits", "candidates.seconds", "candidates.fault"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +99,7 @@ def test_the_fastest_is_verified_stored_and_selected(catalog, names, script, tun
     script.write(seconds={names[1]: [[40e-6]]})
     (row,), _ = tune(f"{catalog} {SIZES} --top 3 --json --html {tmp_path}/report.html")
     assert (row["status"], row["name"], row["seconds"], row["exhaustive"]) == ("tuned", names[1], 40e-6, False)
+    assert keys_of(row) >= KEPT_KEYS, "users' programs rest on these"
     assert row["untuned_seconds"] > 100e-6
     assert set(timed(script)) == set(names[:3])
     assert launched(script) == [names[1]]

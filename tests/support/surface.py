@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import re
+import tempfile
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -96,17 +97,20 @@ def json_keys() -> Iterator[str]:
     problem = [str(STORED / "catalog"), "-m40", "-n72", "-k512", "--epilogue=bias_relu", "--target=gfx942"]
     table = str(SNAPSHOT.parents[1] / "benchmarks" / "dense.csv")
     calls = {"list": problem[:1], "select": [*problem, "--explain"], "shapes": [table]}
-    for name, arguments in (calls | {"profile": [*problem, "--device", "sim:gfx942"]}).items():
-        printed = json.loads(CliRunner().invoke(app, [name, *arguments, "--json"]).stdout)
-        yield from (f"gemmery {name} --json {key}" for key in _keys(printed))
+    calls["profile"] = [*problem, "--device", "sim:gfx942"]
+    with tempfile.TemporaryDirectory() as folder:  # only the compiler that built an instance shows its main loop
+        (built,) = gemmery.build(gemmery.Spec(dtypes="f16", tiles=(32, 32, 32), aligned="none"), "gfx942", out=folder)
+        for name, arguments in (calls | {"show": [folder, built.name]}).items():
+            printed = json.loads(CliRunner().invoke(app, [name, *arguments, "--json"]).stdout)
+            yield from (f"gemmery {name} --json {key}" for key in keys_of(printed))
 
 
-def _keys(value: object) -> set[str]:
+def keys_of(value: object) -> set[str]:
     if isinstance(value, list):
-        return {key for item in value for key in _keys(item)}
+        return {key for item in value for key in keys_of(item)}
     if not isinstance(value, dict):
         return set()
-    return {*value, *(f"{key}.{inner}" for key in value.keys() - {"operands"} for inner in _keys(value[key]))}
+    return {*value, *(f"{key}.{inner}" for key in value.keys() - {"operands"} for inner in keys_of(value[key]))}
 
 
 def c_header() -> Iterator[str]:

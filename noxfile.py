@@ -105,7 +105,7 @@ def package(session: nox.Session) -> None:
 
 @nox.session(venv_backend="venv", venv_params=["--system-site-packages"])
 def bench(session: nox.Session) -> None:
-    """Time these benchmarks (default: all) on an NVIDIA GPU. A PyTorch that is already installed is the one used."""
+    """Time these benchmarks (default: all) on an NVIDIA GPU. The system's PyTorch is used, if it has one."""
     install(session, ".[cuda,torch]", "transformers~=5.17.0")
     for name in session.posargs or BENCHMARKS:
         session.run("python", f"benchmarks/{name}.py")

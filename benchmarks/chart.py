@@ -1,4 +1,4 @@
-"""Draws the results of `dense.py --json FILE` as an SVG bar chart: `python chart.py FILE > docs/dense.svg`."""
+"""Draws the results of `dense.py` as an SVG bar chart: `chart.py build/benchmarks/dense.json > docs/dense.svg`."""
 
 import json
 import math

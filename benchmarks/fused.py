@@ -163,4 +163,4 @@ if __name__ == "__main__":
         layernorm,
         *(block_scaled(4096, *scales) for scales in ((128, "r"), (1, "c"), (1, "r"))),
     ]
-    run(__doc__, [*others, *(case for shape in SHAPES for case in epilogues(shape))])
+    run(__doc__, [*others, *(case for shape in SHAPES for case in epilogues(shape))], most=12)

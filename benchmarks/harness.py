@@ -8,6 +8,7 @@ checked, and the winner among many is timed afresh.
 import argparse
 import json
 import statistics
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
@@ -22,6 +23,7 @@ from gemmery.runtime.problem import request_of
 from gemmery.torch._timing import ROTATED_BYTES, Replay, interleaved
 
 Call = Callable[..., Any]
+RESULTS = Path(__file__).parent.parent / "build" / "benchmarks"
 _REPLAY_SECONDS = 1.5e-3
 _ROUNDS = 25
 _FINALISTS = 4
@@ -136,12 +138,17 @@ def family_of(problem: gemmery.Problem) -> gemmery.Spec:
     return gemmery.Spec(dtypes=problem.dtype, layouts=problem.layout, groups=groups, **given)
 
 
-def run(description: str | None, cases: Sequence[Case]) -> None:
+def save(results: Sequence[Result]) -> None:
+    """Every timing so far, in a file that is named after the script."""
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps([asdict(result) for result in results]))
+
+
+def run(description: str | None, cases: Sequence[Case], most: int = 24) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("only", nargs="*", help="groups or cases to run; all if none is named")
     parser.add_argument("--spec", action="append", default=[], help="a TOML file of further instances to try")
-    parser.add_argument("--most", type=int, default=24, help="how many of the cost model's leaders to time")
-    parser.add_argument("--json", type=Path, help="where to write every timing")
+    parser.add_argument("--most", type=int, default=most, help="how many of the cost model's leaders to time")
     arguments = parser.parse_args()
     cases = [case for case in cases if not arguments.only or {case.name, case.group} & set(arguments.only)]
     if not cases:
@@ -163,8 +170,7 @@ def run(description: str | None, cases: Sequence[Case]) -> None:
             f"  {result.error:.1e}/{result.peer_error:.1e}  {short}",
             flush=True,
         )
-        if arguments.json:
-            arguments.json.write_text(json.dumps([asdict(result) for result in results]))
+        save(results)
     for group in (*dict.fromkeys(result.group for result in results), None):
         members = [result for result in results if group in (None, result.group)]
         untuned = statistics.geometric_mean(result.peer_us / result.untuned_us for result in members)

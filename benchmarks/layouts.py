@@ -11,4 +11,5 @@ if __name__ == "__main__":
     run(
         __doc__,
         [case(name, label, m, n, k, *variant) for label, variant in VARIANTS.items() for name, (m, n, k) in large],
+        most=5,
     )

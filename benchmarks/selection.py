@@ -1,15 +1,11 @@
 """How near the cost model's own choice comes to the best instance, on problems that took no part in its fit."""
 
-import argparse
-import json
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import problems
 import torch
 from fitting import Efficiency
-from harness import Case, family_of, measure, target
+from harness import Case, family_of, measure, save, target
 
 import gemmery
 from gemmery._settings import Settings
@@ -49,16 +45,13 @@ def case(kind: str, fields: problems.Fields) -> Case:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, help="where to write every timing")
-    arguments, cases = parser.parse_args(), [case(*drawn) for drawn in problems.held_out()]
+    cases = [case(*drawn) for drawn in problems.held_out()]
     specs = {one.group: family_of(one.problem) for one in cases}
     catalog = gemmery.build(specs.values(), target(), out=Settings.current().cache_path / "benchmarks")
     results = []
     for one in cases:
         results.append(measure(one, catalog, most=len(catalog)))
-        if arguments.json:
-            arguments.json.write_text(json.dumps([asdict(result) for result in results]))
+        save(results)
     print(f"{torch.cuda.get_device_name()}: the untuned choice's speed over the best instance's")
     for group in (*specs, None):
         shares = [min(one.best_us / one.untuned_us, 1) for one in results if group in (None, one.group)]

@@ -4,6 +4,7 @@ import csv
 import math
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,17 +29,18 @@ _EVERY_KIND = {"plain": 230, "batched": 15, "bias_relu": 40, "fastgelu": 45, "ga
 _EVERY_KIND |= {"grouped": 25, "fp8": 30, "scaled": 10, "i8 weights": 25, "f32": 20, "layernorm": 10}
 _COMMONEST = {"plain": 80, "bias_relu": 20, "fastgelu": 20, "gated": 20, "bilinear": 20}
 _WIDTHS = (768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 12288, 13824, 16384)
+_EXPERTS = (4, 8, 16, 32, 60, 64, 128, 256)
 _MOST_WORK, _MOST_ELEMENTS = 2.5e11, 2e8
 
 
 def fitted() -> list[tuple[str, Fields]]:
     first = _draw(1, _EVERY_KIND, set())
-    return first + _draw(2, _COMMONEST, _sizes(first))
+    return first + _draw(2, _COMMONEST, _sizes(first)) + _expert_layers(4, 80) + _expert_layers(5, 40)
 
 
 def held_out() -> list[tuple[str, Fields]]:
     """None has the sizes of a fitted one."""
-    return _draw(3, _COMMONEST, _sizes(fitted()))
+    return _draw(3, _COMMONEST, _sizes(fitted())) + _expert_layers(6, 30)
 
 
 def _sizes(drawn: list[tuple[str, Fields]]) -> set[tuple[int, int, int]]:
@@ -52,9 +54,24 @@ def _draw(seed: int, counts: Mapping[str, int], taken: set[tuple[int, int, int]]
     return [(kind, one) for kind, count in counts.items() for one in islice(_problems(chance, kind, taken), count)]
 
 
+def _between(chance: random.Random, low: int, high: int) -> int:
+    return round(math.exp(chance.uniform(math.log(low), math.log(high))))
+
+
+def _expert_layers(seed: int, count: int) -> list[tuple[str, Fields]]:
+    """Packed groups as mixtures of experts have them, from decoding to prefill. Most "grouped" problems are smaller."""
+    chance, layers = random.Random(seed), list[tuple[str, Fields]]()
+    while len(layers) < count:
+        groups = chance.choice(_EXPERTS)
+        m = groups * _between(chance, 2, 2048)
+        n, k = (_between(chance, 512, 16384) // 128 * 128 for _ in range(2))
+        if m * n * k <= 2 * _MOST_WORK and max(m * max(n, k), groups * n * k) <= 2.5 * _MOST_ELEMENTS:
+            layers.append(("experts", {"m": m, "n": n, "k": k, "dtype": "bf16", "groups": groups}))
+    return layers
+
+
 def _problems(chance: random.Random, kind: str, taken: set[tuple[int, int, int]]) -> Iterator[Fields]:
-    def between(low: int, high: int) -> int:
-        return round(math.exp(chance.uniform(math.log(low), math.log(high))))
+    between = partial(_between, chance)
 
     def width() -> int:
         """Mostly a model's; sometimes anything that is aligned; now and then an odd one."""

@@ -1,7 +1,9 @@
 """How near the cost model's own choice comes to the best instance, on problems that took no part in its fit."""
 
+from dataclasses import replace
 from typing import Any
 
+import grouped
 import problems
 import torch
 from fitting import Efficiency
@@ -22,6 +24,10 @@ BF16_ERROR = 2.0**-8
 
 
 def case(kind: str, fields: problems.Fields) -> Case:
+    name = "{m}x{n}x{k}".format_map(fields)
+    if "groups" in fields:
+        layer = grouped.case("plain", *(fields[size] for size in ("groups", "m", "n", "k")))
+        return replace(layer, name=name, group=kind, peers={}, error=BF16_ERROR)
     epilogue = fields.get("epilogue")
     shapes, numbers, formula = EPILOGUES[epilogue]
 
@@ -40,7 +46,6 @@ def case(kind: str, fields: problems.Fields) -> Case:
     def exact(a: Any, b: Any, out: Any, **operands: Any) -> Any:
         return formula(a.double() @ b.double(), **{name: value.double() for name, value in operands.items()})
 
-    name = "{m}x{n}x{k}".format_map(fields)
     return Case(name, kind, gemmery.Problem(**fields, target=target()), make, ours, {}, exact, BF16_ERROR)
 
 

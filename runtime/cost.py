@@ -49,6 +49,7 @@ class Constants(NamedTuple):
     edge_traffic: float
     # Finishing a tile
     piece: float
+    group_search: float  # more, to find the next tile among packed groups
     direct_rate: float
     shuffle_rate: float
     tma_rate: float
@@ -158,9 +159,10 @@ def _stores(kernel: Traits, demands: Demands, work: Work, c: Constants, step: Nu
     out = (area + c.clipped * (work.area - area)) * element * (1 + c.transposed_store * kernel.transposed)
     formula = c.arithmetic * demands.arithmetic + demands.read * where(kernel.staged, c.staged_read, c.gathered_read)
     formula = formula * area * (1 - kernel.split_k) * where(kernel.waves <= 4, c.lone_epilogue, 1)
-    store = c.piece + out + formula
+    search = c.group_search * demands.packed
+    store = c.piece + search + out + formula
     beside = c.pingpong_piece + c.pingpong_exposed * maximum(store - work.steps / work.pieces * step, 0)
-    deferred = c.deferred_piece + c.deferred_store * out + formula
+    deferred = c.deferred_piece + search + c.deferred_store * out + formula
     earlier = where(kernel.pingpong, beside, where(kernel.defers_store, deferred, store))
     return store / work.together, (store + (work.pieces - 1) * earlier) / work.together
 

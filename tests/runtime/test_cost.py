@@ -38,6 +38,7 @@ def test_the_fit_finds_constants_that_were_moved(script):
 def test_no_held_out_problem_was_fitted(script):
     fit, problems = script("fit"), script("problems")
     fitted = {tuple(line["problem"][size] for size in "mnk") for line in fit.read(fit.TIMINGS)}
+    assert fitted == {tuple(fields[size] for size in "mnk") for _, fields in problems.fitted()}
     held_out = {tuple(fields[size] for size in "mnk") for _, fields in problems.held_out()}
     assert len(held_out) >= 150
     assert held_out.isdisjoint(fitted)

@@ -51,9 +51,10 @@ Stores store_clocks(const Traits& kernel, const Demands& demands, const Work& wo
   double formula =
       c.arithmetic * demands.arithmetic + demands.read * where(kernel.staged, c.staged_read, c.gathered_read);
   formula = formula * area * (1 - kernel.split_k) * where(kernel.waves <= 4, c.lone_epilogue, 1);
-  const double store = c.piece + out + formula;
+  const double search = c.group_search * demands.packed;
+  const double store = c.piece + search + out + formula;
   const double beside = c.pingpong_piece + c.pingpong_exposed * maximum(store - work.steps / work.pieces * step, 0);
-  const double deferred = c.deferred_piece + c.deferred_store * out + formula;
+  const double deferred = c.deferred_piece + search + c.deferred_store * out + formula;
   const double earlier = where(kernel.pingpong, beside, where(kernel.defers_store, deferred, store));
   return {store / work.together, (store + (work.pieces - 1) * earlier) / work.together};
 }

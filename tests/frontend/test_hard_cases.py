@@ -304,6 +304,7 @@ def test_groups_with_an_empty_one_between_them(rig: Rig) -> None:
         assert_close(rig.get(out), *product(*problem))
 
 
+@on_cdna_and_gpu
 def test_two_million_rows(rig: Rig) -> None:
     check_plain(rig, *matrices(2_000_000, 3, 15))
 

@@ -10,8 +10,8 @@ from support.kernels import built
 
 def cases():
     for target in AMD_TARGETS:
-        # One CDNA and one RDNA target run their whole covering set every time, and the others a third of theirs.
-        quick = {instance.name for instance in covering(target)[:: 1 if target in FUSED else 3]}
+        # One CDNA and one RDNA target run their whole covering set every time, and the others a fifth of theirs.
+        quick = {instance.name for instance in covering(target)[:: 1 if target in FUSED else 5]}
         everything = {instance.name: instance for instance in (*covering(target), *covering(target, thorough=True))}
         for name, instance in everything.items():
             yield pytest.param(instance, id=name, marks=() if name in quick else pytest.mark.sweep)

@@ -35,7 +35,7 @@ def make(name: str, device: str, layers: int | None = None) -> Any:
     if device == "cpu":
         sizes = {key: _TINY.get(key, value) for key, value in sizes.items()} | {"vocab_size": _TINY["vocab_size"]}
     elif layers:
-        sizes = sizes | {"num_hidden_layers": layers}
+        sizes = sizes | {"n_layer" if family == "gpt2" else "num_hidden_layers": layers}
     config = transformers.AutoConfig.for_model(family, **sizes, pad_token_id=0, bos_token_id=1, eos_token_id=2)
     if family == "gpt2":  # gradients could not be compared
         config.attn_pdrop = config.embd_pdrop = config.resid_pdrop = 0.0

@@ -5,6 +5,7 @@ PyTorch's dispatcher and its wrappers for Python operators take longer than a sm
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from gemmery.torch._watchers import observed
 
 def run(tensors: Sequence[Tensor], numbers: Sequence[float], call: Call) -> Sequence[Tensor]:
     results: Sequence[Tensor]
+    if torch.compiler.is_dynamo_compiling():
+        _teach_inductor()
     if torch.compiler.is_compiling() or must_be_seen(tensors):
         results = OPERATOR(*packed(tensors, numbers, call))
     elif needs_gradient(tensors):
@@ -29,6 +32,14 @@ def run(tensors: Sequence[Tensor], numbers: Sequence[float], call: Call) -> Sequ
     else:
         results = launch(tensors, numbers, call)
     return results
+
+
+def _teach_inductor() -> bool:
+    """Only now, since Inductor takes seconds to import."""
+    return bool(import_module("gemmery.torch._lowering"))
+
+
+_teach_inductor._dynamo_marked_constant = True  # type: ignore[attr-defined]  # so it is run, not traced
 
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:

@@ -17,7 +17,7 @@ from gemmery.runtime.devices.base import Device, Dispatch, Image, TensorMap
 from gemmery.runtime.request import Request, Values, extents
 
 Live = Mapping[str, float]  # what may change from call to call: addresses, and scalars that go by value
-_FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f", "map": "128s"}
+FORMATS = {"pointer": "Q", "i64": "q", "i32": "i", "f32": "f", "map": "128s"}
 WORKSPACE_ALIGNMENT = 128
 _MAPS_KEPT = 16384
 _FORMS_KEPT = 2048
@@ -35,10 +35,10 @@ class Field(NamedTuple):
         return self.encode(int(value) + self.offset) if self.encode else value + self.offset if self.offset else value
 
 
-class _Maps(dict[int, bytes]):
+class Maps(dict[int, bytes]):
     """One tensor map, by address. A model's weights stay put, and a caching allocator has few buffers to hand out."""
 
-    _kept: ClassVar = deque[tuple["_Maps", int]]()  # of all maps, the oldest first
+    _kept: ClassVar = deque[tuple["Maps", int]]()  # of all maps, the oldest first
 
     def __init__(self, encode: Callable[[int], bytes]) -> None:
         self._encode = encode
@@ -52,10 +52,10 @@ class _Maps(dict[int, bytes]):
 
 
 # A weight's map does not depend on M, so a layer's runners share it, and all that has been encoded for it.
-_shared_maps = WeakValueDictionary[tuple[object, ...], _Maps]()
+_shared_maps = WeakValueDictionary[tuple[object, ...], Maps]()
 
 
-def _within(text: str, values: Values, least: int, bits: int) -> int:
+def within(text: str, values: Values, least: int, bits: int) -> int:
     """An instance's rules keep its values in range, unless its record is damaged."""
     value = values[text] if text in values else evaluate(text, values)
     if not least <= value < 1 << bits:
@@ -64,7 +64,7 @@ def _within(text: str, values: Values, least: int, bits: int) -> int:
 
 
 @lru_cache(maxsize=_FORMS_KEPT)
-def _laid_out(arguments: tuple[Argument, ...]) -> tuple[tuple[int, ...], int, int]:
+def laid_out(arguments: tuple[Argument, ...]) -> tuple[tuple[int, ...], int, int]:
     """Where each argument starts, where the last ends, and the size of them all as a struct."""
     offsets, end = argument_offsets(arguments)
     return offsets, end, round_up(end, max(ARGUMENT_BYTES[argument.type] for argument in arguments))
@@ -74,20 +74,20 @@ class Packer:
     """One list of arguments, as runs of bytes that a problem fixes and the fields between them."""
 
     def __init__(self, device: Device, arguments: tuple[Argument, ...], values: Values, arrays: Iterable[str]) -> None:
-        self.offsets, end, self.size = _laid_out(arguments)
+        self.offsets, end, self.size = laid_out(arguments)
         self.parts: list[bytes | Field] = []
         layout, fixed, start, arrays = "<", bytearray(end), 0, (*arrays, "workspace")
         for (_, kind, text, form, scalar), offset in zip(arguments, self.offsets, strict=True):
             size, field = ARGUMENT_BYTES[kind], None
             if form:
-                field = _map_field(device, form, text, values, arrays)
+                field = map_field(device, form, text, values, arrays)
             elif kind == "pointer" or scalar:
                 field = Field(text)
             else:
                 bits = 8 * size - 1
-                struct.pack_into(f"<{_FORMATS[kind]}", fixed, offset, _within(text, values, -(1 << bits), bits))
+                struct.pack_into(f"<{FORMATS[kind]}", fixed, offset, within(text, values, -(1 << bits), bits))
             if field:
-                layout += f"{offset - start}s{_FORMATS[kind]}" if offset > start else _FORMATS[kind]
+                layout += f"{offset - start}s{FORMATS[kind]}" if offset > start else FORMATS[kind]
                 self.parts += [bytes(fixed[start:offset]), field] if offset > start else [field]
                 start = offset + size
         self.parts.append(bytes(fixed[start:]))
@@ -97,30 +97,30 @@ class Packer:
         return self.pack(*[part if isinstance(part, bytes) else part.of(live) for part in self.parts])
 
 
-def _map_field(device: Device, form: Map, address: str, values: Values, arrays: tuple[str, ...]) -> Field | None:
+def map_field(device: Device, form: Map, address: str, values: Values, arrays: tuple[str, ...]) -> Field | None:
     """`address` is that of a tensor, or of its copy in the workspace: one of `arrays`, and a fixed offset."""
-    key = device, form, *map(values.get, _read_by(form))
+    key = device, form, *map(values.get, read_by(form))
     if (maps := _shared_maps.get(key)) is None:
         if not all(sizes := _evaluated(form.sizes, values)):  # an empty tensor has no valid map, and no tile reads it
             return None
         strides, box = _evaluated(form.strides, values), _evaluated(form.box, values)
         encoder = device.encoder(TensorMap(form.element_bytes, sizes, strides, box, form.swizzle_bytes))
-        maps = _shared_maps[key] = _Maps(encoder)
+        maps = _shared_maps[key] = Maps(encoder)
     if address in arrays:
         return Field(address, 0, maps.__getitem__)
     origin = {**values, **dict.fromkeys(arrays, 0)}
-    offset = _within(address, origin, 0, 63)
+    offset = within(address, origin, 0, 63)
     moving = next((name for name in arrays if evaluate(address, origin | {name: 1}) != offset), "")
     return Field(moving, offset, maps.__getitem__)
 
 
 @lru_cache(maxsize=_FORMS_KEPT)
-def _read_by(form: Map) -> tuple[str, ...]:
+def read_by(form: Map) -> tuple[str, ...]:
     return tuple({name for text in (*form.sizes, *form.strides, *form.box) for name in names_in(text)})
 
 
 def _evaluated(texts: Sequence[str], values: Values) -> tuple[int, ...]:
-    return tuple([_within(text, values, 0, 63) for text in texts])
+    return tuple([within(text, values, 0, 63) for text in texts])
 
 
 def workspace_bytes(record: Record, request: Request, splits: int) -> int:
@@ -164,16 +164,16 @@ class Runner:
         for name, text in launch.definitions:
             values[name] = evaluate(text, values)
 
-        self.splits = values["splits"]
-        self._scratch_bytes = _within(launch.workspace, values, 0, 63)
+        self.values, self.splits = values, values["splits"]
+        self._scratch_bytes = within(launch.workspace, values, 0, 63)
         needed = self._scratch_bytes + sum(row.size for row in self.rows)
         self.workspace_bytes = needed and needed + WORKSPACE_ALIGNMENT  # so that any address will do
         self.adds_atomically = SCHEDULES[record.schedule].atomic and self._scratch_bytes > 0
         self.arguments = Packer(device, launch.arguments, values, tensors)
         self.launchers, offsets = [], self.arguments.offsets
         for step in launch.steps:
-            if blocks := _within(step.blocks, values, 0, 31):
-                cluster = _within(step.cluster, values, 0, 8)
+            if blocks := within(step.blocks, values, 0, 31):
+                cluster = within(step.cluster, values, 0, 8)
                 dispatch = Dispatch(step.kernel, blocks, step.threads, step.dynamic_lds, offsets, step.overlap, cluster)
                 self.launchers.append(device.launcher(key, image, dispatch))
         # What is zeroed before the steps, and its bytes. With no kernel to clear its results, an instance has all

@@ -16,8 +16,8 @@ from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.record import Record
 from gemmery.runtime.catalog import Catalog, family_for
 from gemmery.runtime.devices.base import Device, Dispatch, Image
-from gemmery.runtime.launch import Runner
 from gemmery.runtime.request import Request, Values, stored_sizes, tensor_values
+from gemmery.runtime.resizing import Resizable
 
 _MOST_CHANGES = 4  # sizes of one layer that may each wait for a compiler, before all of its kernels are built
 _LAYERS_WATCHED = 1024
@@ -89,7 +89,7 @@ def prepare(
 def _load(device: Device, note: Any, settings: Settings) -> bool:
     """Takes up what `_build` gave, and says whether all of it was there.
 
-    Each winner gets a runner now, since loading a kernel waits for the GPU and a record's first reading is slow.
+    Each winner's launch is laid out now, since loading a kernel waits for the GPU and a record's first reading is slow.
     """
     try:
         [*names], tables = note
@@ -100,16 +100,15 @@ def _load(device: Device, note: Any, settings: Settings) -> bool:
     for files in found.values():
         device.launcher(files.build.sha256, files, Dispatch("gemm", 1, 1, 0, ()))
     families = {family: ready.noted_records(family, settings) for family in {each.family for each in swept}}
-    unread = dict(found)
     for key, family, values, axis, runs in swept:
         records = families[family]
-        winners.keep(key, runs, records, settings)
+        table = winners.keep(key, runs, records, settings)
         for size, _, name, splits in runs:
-            if name in records and name in unread:
-                record, files = ready.adopt(records[name], unread.pop(name), settings)
+            if table and name in records and name in found and (device, name) not in table.launches:
+                record, files = ready.adopt(records[name], found[name], settings)
                 request = Request(record.operation, device.target, device.compute_units, ({**values, axis: size},))
                 with suppress(GemmeryError):  # a call that needs it will say why
-                    Runner(device, record, files, request, splits)
+                    table.launches[device, name] = Resizable(device, record, files, request, axis, splits)
     return len(found) == len(names) and all(families.values())
 
 

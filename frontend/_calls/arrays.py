@@ -3,7 +3,6 @@
 No framework is imported here: one whose array has been passed in is loaded already.
 """
 
-import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -141,12 +140,9 @@ class Kind:
         types, forms = list(map(type, arrays)), list(map(form, arrays))
         return lambda *others: list(map(type, others)) == types and list(map(form, others)) == forms
 
-    def rows_test(self, arrays: Sequence[Any], varying: Sequence[int]) -> Callable[..., int] | None:
-        """As `form_test`, but the `varying` arrays need only be contiguous, and share all their axes but the last.
-
-        The test gives their number of rows, or 0.
-        """
-        return None
+    def rows_test(self, arrays: Sequence[Any], varying: Sequence[int]) -> Callable[..., bool]:
+        """For routes. As `form_test`, but of the `varying` arrays' sizes and strides it tests only the last size."""
+        raise NotImplementedError
 
     def stream_getter(self, array: Any) -> Callable[[], int]:
         """Gives the stream on which the framework is then queueing work for the array's device."""
@@ -159,6 +155,12 @@ class Kind:
     def making(self, view: View, like: Any, name: str, constant: Callable[[object], str]) -> str:
         """As source: a new row-major array like `view`, on the device of the variable `name`, which holds `like`."""
         return f"{constant(self.maker(view.shape, view.dtype))}({name})"
+
+    def making_any(
+        self, shape: str, strides: str, dtype: DType, like: Any, name: str, constant: Callable[[object], str]
+    ) -> str:
+        """For routes. The same, where the shape and its strides are source too."""
+        raise NotImplementedError
 
     def _empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> object:
         raise GemmeryError(f"cannot make a new {type(like).__name__}; pass `out`, of shape {shape} and dtype {dtype}")
@@ -225,20 +227,11 @@ class _Torch(Kind):
             return None
         return self._guard(arrays, [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays])
 
-    def rows_test(self, arrays: Sequence[Any], varying: Sequence[int]) -> Callable[..., int] | None:
+    def rows_test(self, arrays: Sequence[Any], varying: Sequence[int]) -> Callable[..., bool]:
         sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
         for at in varying:  # None stands for any number
             sizes[at], strides[at] = [*[None] * (len(sizes[at]) - 1), sizes[at][-1]], [None] * len(sizes[at])
-        alike = self._guard(arrays, sizes, strides)
-
-        def rows(*others: Any) -> int:
-            if not alike(*others):
-                return 0
-            leading = others[0].shape[:-1]
-            fit = all(others[at].is_contiguous() and others[at].shape[:-1] == leading for at in varying)
-            return math.prod(leading) if fit else 0
-
-        return rows
+        return self._guard(arrays, sizes, strides)
 
     def _guard(self, arrays: Sequence[Any], sizes: list[list[Any]], strides: list[list[Any]]) -> Callable[..., bool]:
         guards = self._torch._C._dynamo.guards.TensorGuards
@@ -253,14 +246,19 @@ class _Torch(Kind):
         return methodcaller("new_empty", *(shape or [()]), dtype=self._dtypes[dtype])
 
     def making(self, view: View, like: Any, name: str, constant: Callable[[object], str]) -> str:
+        return self.making_any(constant(view.shape), constant(view.strides), view.dtype, like, name, constant)
+
+    def making_any(
+        self, shape: str, strides: str, dtype: DType, like: Any, name: str, constant: Callable[[object], str]
+    ) -> str:
         """By the allocator that Inductor's code calls, which takes half the time but knows only the current GPU."""
-        native = self._torch._C
+        native, own = self._torch._C, constant(self._dtypes[dtype])
         empty = getattr(native._dynamo.guards, f"_empty_strided_{like.device.type}")
-        quick = constant(partial(empty, view.shape, view.strides, self._dtypes[view.dtype])) + "()"
+        quick = f"{constant(empty)}({shape}, {strides}, {own})"
         if not like.is_cuda:
             return quick
         current = f"{constant(native._cuda_getDevice)}() == {like.get_device()}"
-        return f"{quick} if {current} else {super().making(view, like, name, constant)}"
+        return f"{quick} if {current} else {name}.new_empty({shape}, dtype={own})"
 
     def scratch(self, like: Any, size: int) -> object | None:
         return like.new_empty(size, dtype=self._torch.int8) if like.is_cuda else None

@@ -15,7 +15,7 @@ _MOST_ALIKE = 16  # under one key, which differ in such things as strides, dtype
 _prepared: dict[Hashable, tuple[Prepared, ...]] = {}
 _groups_held = 0
 
-Route = Callable[..., Sequence[Any] | None]  # or a resizer; see `routes.py`
+Route = Callable[..., Sequence[Any] | None]  # see `routes.py`
 routes: dict[Hashable, tuple[Route, ...]] = {}  # under keys that their callers choose
 layers: dict[Hashable, tuple[Any, ...]] = {}  # likewise, the expert layers that have been prepared
 

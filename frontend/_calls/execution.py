@@ -58,15 +58,6 @@ class Execution:
             for size, strides in binding.outer
         ]
 
-    def with_choice(self, choice: Choice) -> "Execution":
-        """For a call that has no groups, and differs from this one's only in its sizes."""
-        request, record, files, splits = choice
-        if self.device.simulated:
-            check_simulated_size(request, record)
-        made, runner = object.__new__(Execution), Runner(self.device, record, files, request, splits)
-        vars(made).update(vars(self), choice=choice, runner=runner, runner_for_new=runner)
-        return made
-
     def variables(self, tensors: Tensors) -> dict[str, Key]:
         """What the record calls each address and each number."""
         return {name if isinstance(tensors[key], View) else f"{name}_value": key for name, key in self._keys.items()}

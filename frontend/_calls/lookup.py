@@ -76,8 +76,7 @@ def select(
     readings: Sequence[Request], catalog: CatalogLike | None, name: str | None, settings: Settings, simulated: bool
 ) -> tuple[Request, Record, int, Callable[[Record], tuple[Record, Image]]]:
     """That choice with its splits, and what builds it."""
-    on_demand = catalog is None and not name and not settings.catalogs and settings.may_compile and not simulated
-    if on_demand and (known := winners.known(readings[0], settings)):
+    if is_on_demand(catalog, name, settings, simulated) and (known := winners.known(readings[0], settings)):
         return readings[0], *known, functools.partial(obtain, readings[0], settings, simulated)
     refused, name = None, name and renamed(name)
     for request, family, build in _offers(readings, catalog, name, settings, simulated):
@@ -95,6 +94,11 @@ def select(
         assert verdict.estimate
         return request, verdict.instance, verdict.estimate.splits, build
     raise refused or _absent(readings[0], catalog, name, settings)
+
+
+def is_on_demand(catalog: object, name: str | None, settings: Settings, simulated: bool) -> bool:
+    """Whether the choice is that of the default family, which a table of winners may hold."""
+    return catalog is None and not name and not settings.catalogs and settings.may_compile and not simulated
 
 
 def _offers(

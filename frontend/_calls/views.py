@@ -30,7 +30,7 @@ class View(NamedTuple):
 
 
 def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis:]) for axis in range(1, len(shape) + 1)])
 
 
 def host_array(view: View) -> np.ndarray[Any, Any]:

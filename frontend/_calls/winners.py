@@ -5,14 +5,15 @@ A table holds only sizes that were ranked, and is found by all else that selecti
 
 from bisect import bisect_right
 from collections.abc import Iterable
-from operator import itemgetter
 from typing import NamedTuple
 
 from gemmery._calls import ready
 from gemmery._calls.views import WIDEST_ACCESS
 from gemmery._settings import Settings
 from gemmery.codegen.spec.record import Record
+from gemmery.runtime.devices.base import Device
 from gemmery.runtime.request import Request
+from gemmery.runtime.resizing import Resizable
 
 _MOST_TABLES = 1024
 
@@ -26,7 +27,20 @@ class Run(NamedTuple):
     splits: int
 
 
-_tables: dict[tuple[str, Settings], list[tuple[int, int, Record, int]]] = {}
+class Table:
+    """With the launches of its instances on each device, which any size can then be given to."""
+
+    def __init__(self, runs: list[tuple[int, int, Record, int]]) -> None:
+        self.runs, self._firsts = runs, [run[0] for run in runs]
+        self.launches: dict[tuple[Device, str], Resizable] = {}
+
+    def at(self, size: int) -> tuple[Record, int] | None:
+        """The instance and its splits, if that size was ranked."""
+        first, last, record, splits = self.runs[bisect_right(self._firsts, size) - 1]
+        return (record, splits) if first <= size <= last else None
+
+
+_tables: dict[tuple[str, Settings], Table] = {}
 
 
 def key_of(request: Request, axis: str, tuning_version: int) -> str:
@@ -48,23 +62,28 @@ def runs_of(choices: Iterable[tuple[int, Record, int]]) -> list[Run]:
     return runs
 
 
-def keep(key: str, runs: Iterable[Run], records: dict[str, Record], settings: Settings) -> None:
+def keep(key: str, runs: Iterable[Run], records: dict[str, Record], settings: Settings) -> Table | None:
     if len(_tables) >= _MOST_TABLES:
         _tables.clear()
-    _tables[key, settings] = [(*run[:2], records[run.name], run.splits) for run in runs if run.name in records]
+    if not (known := [(*run[:2], records[run.name], run.splits) for run in runs if run.name in records]):
+        return None
+    table, older = Table(known), _tables.get((key, settings))
+    table.launches = older.launches if older else {}
+    _tables[key, settings] = table
+    return table
+
+
+def table_of(request: Request, axis: str, settings: Settings) -> Table | None:
+    if not _tables or len(request.groups) > 1:
+        return None
+    return _tables.get((key_of(request, axis, ready.tuning_version(settings)), settings))
 
 
 def known(request: Request, settings: Settings) -> tuple[Record, int] | None:
     """The instance and splits that the request's default family would choose, if a sweep has been there."""
-    if not _tables or len(request.groups) > 1:
-        return None
-    version = ready.tuning_version(settings)
     for axis in "mk":
-        if runs := _tables.get((key_of(request, axis, version), settings)):
-            size = request.groups[0][axis]
-            first, last, record, splits = runs[bisect_right(runs, size, key=itemgetter(0)) - 1]
-            if first <= size <= last:
-                return record, splits
+        if (table := table_of(request, axis, settings)) and (found := table.at(request.groups[0][axis])):
+            return found
     return None
 
 

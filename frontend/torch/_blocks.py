@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gemmery.torch._decision import undisturbed, unhooked
-from gemmery.torch._modules import fused, fused_with_next, may_be_skipped
+from gemmery.torch._modules import fused, fused_with_next, joined, may_be_skipped
 from gemmery.torch._recognition import Pattern, patterns_in
 
-# By thread: the method that joined two layers, their input, and the second result, until the code asks for it.
-_waiting: dict[int, tuple[str, Any, Tensor]] = {}
-_waiting_in_a_trace: dict[int, tuple[str, Any, Tensor]] = {}  # apart, or compiled code would be guarded on threads
+# By thread: the input of joined layers, and the later ones' results by name, until the code asks for them.
+_waiting: dict[int, tuple[Any, dict[str, Tensor]]] = {}
+_waiting_in_a_trace: dict[
+    int, tuple[Any, dict[str, Tensor]]
+] = {}  # apart, or compiled code would be guarded on threads
 
 
 def _gemmery_passed(value: Any) -> Any:
@@ -77,8 +79,9 @@ def block_members(original: Any, patterns: Sequence[Pattern]) -> dict[str, Any]:
         first, *second = pattern.layers
         renamed[first] = f"_gemmery_fused_{first}"
         if pattern.activation is None:
-            renamed[second[0]] = f"_gemmery_fused_{second[0]}"
-            methods[renamed[first]], methods[renamed[second[0]]] = _joining(at, first, second[0], pattern.between)
+            for name, method in _joining(at, pattern).items():
+                renamed[name] = f"_gemmery_fused_{name}"
+                methods[renamed[name]] = method
         else:
             methods[renamed[first]] = _activating(at, pattern, find)
             renamed |= dict.fromkeys(second, "_gemmery_factor")
@@ -152,34 +155,54 @@ def leave_the_input(module: Any, between: Sequence[str]) -> bool:
     return True
 
 
-def _joining(
-    at: int, first: str, second: str, between: Sequence[str]
-) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+def _joining(at: int, pattern: Pattern) -> dict[str, Callable[[Any, Any], Any]]:
+    """The method for each layer's name."""
+    (first, second), ahead, between = pattern.layers, pattern.ahead, pattern.between
+
+    def all_three(module: Any, x: Any) -> Any:
+        children, place = module._modules, _place()
+        if place is not None:
+            place[0].pop(place[1], None)
+            if torch.is_grad_enabled() and ahead in children and leave_the_input(module, between):
+                results = joined(x, (children[first], children[second]), children[ahead], module._fusion[at][0])
+                if results is not None:
+                    place[0][place[1]] = x, {first: results[1], second: results[2]}
+                    return results[0]
+        return (children[ahead] if ahead in children else getattr(module, ahead or ""))(x)
+
     def both(module: Any, x: Any) -> Any:
         layers, place = (module._modules[first], module._modules[second]), _place()
         if place is None:
             return layers[0](x)
-        if not leave_the_input(module, between) or (results := fused(x, layers, module._fusion[at][0])) is None:
-            place[0].pop(place[1], None)
+        held = place[0].pop(place[1], None)
+        if ahead is not None and held is not None and held[0] is x and first in held[1]:
+            place[0][place[1]] = held
+            return held[1].pop(first)
+        if not leave_the_input(module, between):
             return layers[0](x)
-        place[0][place[1]] = second, x, results[1]
+        fusion = module._fusion[at][0]
+        if (
+            results := joined(x, layers, None, fusion) if torch.is_grad_enabled() else fused(x, layers, fusion)
+        ) is None:
+            return layers[0](x)
+        place[0][place[1]] = x, {second: results[1]}
         return results[0]
 
     def waiting(module: Any, x: Any) -> Any:
         place = _place()
         held = None if place is None else place[0].pop(place[1], None)
-        return held[2] if held is not None and held[0] == second and held[1] is x else module._modules[second](x)
+        if held is not None and held[0] is x and second in held[1]:
+            return held[1][second]
+        return module._modules[second](x)
 
-    return both, waiting
+    return {first: both, second: waiting} | ({} if ahead is None else {ahead: all_three})
 
 
 def _place() -> tuple[dict[int, Any], int] | None:
-    """Where a second result waits, if layers may be joined. In training each result needs a history of its own."""
-    if torch.is_grad_enabled():
-        return None
+    """Where later results wait, if layers may be joined. In compiled training, each needs a history of its own."""
     if not is_dynamo_compiling():
         return _waiting, get_ident()
-    return None if _in_a_subgraph() else (_waiting_in_a_trace, 0)
+    return None if torch.is_grad_enabled() or _in_a_subgraph() else (_waiting_in_a_trace, 0)
 
 
 def _in_a_subgraph() -> bool:

@@ -115,7 +115,7 @@ def launch(tensors: Sequence[Tensor], numbers: Sequence[float], call: Call) -> S
 
 def launch_and_route(
     tensors: Sequence[Tensor], call: Call, bases: Sequence[Tensor], owners: Sequence[int], axis: str
-) -> tuple[Sequence[Tensor], Route | None, Route | None]:
+) -> tuple[Sequence[Tensor], Route | None, bool]:
     """`launch` for a call with no numbers or scales, whose tensors are views of `bases`. Autograd is not told."""
     dtypes = call.out_dtype and _dtypes(call.out_dtype)
     options = read_options(
@@ -132,12 +132,12 @@ def first_call(
 ) -> tuple[Sequence[Tensor], Route | None]:
     """The results for tensors that have no route yet, and one for them if there can be one."""
     key = caller, bases[0].shape[-1:], bases[1].shape if axis == "m" else bases[1].shape[-1:]
-    for resize in routes.get(key, ()):
-        if (found := resize(*bases)) is not None:
-            return found[0], found[1]
+    for known in routes.get(key, ()):  # those for any number of rows
+        if (found := known(*bases)) is not None:
+            return found, known
     tensors = [view(bases[at]) for at, view in views]
-    results, route, resizer = launch_and_route(tensors, call, bases, [at for at, _ in views], axis)
-    remember(key, resizer)
+    results, route, resizes = launch_and_route(tensors, call, bases, [at for at, _ in views], axis)
+    remember(key, route if resizes else None)
     return results, route
 
 

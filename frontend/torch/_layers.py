@@ -19,6 +19,7 @@ from gemmery.torch._call import Call, View, whole
 from gemmery.torch._decision import PLAIN, admitted, allows_tf32, converted
 from gemmery.torch._dispatch import needs_gradient
 from gemmery.torch._fusion import Fusion, formula, halves, is_rows, project, saving_formula
+from gemmery.torch._joining import Joined, joined_for
 from gemmery.torch._ranges import flushes
 from gemmery.torch._steps import Step
 from gemmery.torch._training import node_for
@@ -44,10 +45,12 @@ def attempt(tensors: Sequence[Any], count: int, fusion: Fusion) -> Sequence[Tens
     if _is_torch_function_mode_enabled():  # a default device, which would run Python for each use of a tensor
         with torch._C.DisableTorchFunction():
             return attempt(tensors, count, fusion)
-    key = fusion, count, len(tensors), tensors[0].numel(), tensors[1].numel(), is_grad_enabled()
+    key = fusion, count, len(tensors), tensors[1].numel(), is_grad_enabled(), tensors[0].numel()
     for route in routes.get(key, ()):
         if (results := route(*tensors)) is not None:
             return results
+    if (results := _at_a_new_length(key, tensors)) is not None:
+        return results
     if (dtype := admitted(tensors, count, fusion.transposed)) is None:
         return None
     x, learns = tensors[0], needs_gradient(tensors)
@@ -63,9 +66,9 @@ def attempt(tensors: Sequence[Any], count: int, fusion: Fusion) -> Sequence[Tens
     else:
         results, direct = _step(fusion, count, len(tensors)).first(tensors)
         plain = dtype is not torch.float32 and not torch.is_autocast_enabled(x.device.type)
-        remember(key, direct if plain or not direct else _guarded(direct, tensors, dtype))
+        _keep(key, x, direct if plain or not direct else _guarded(direct, tensors, dtype))
         return results
-    remember(key, _guarded(action, tensors, dtype))
+    _keep(key, x, _guarded(action, tensors, dtype))
     return action(*tensors)
 
 
@@ -78,10 +81,12 @@ def attempt_with_next(
         return None
     if not x.dim() or x.is_nested or not fusion.saves(x.shape[-1]):
         return None
-    key = fusion, its_fusion, count, len(tensors), len(following), x.numel(), weight.numel()
+    key = fusion, its_fusion, count, len(tensors), len(following), weight.numel(), x.numel()
     for route in routes.get(key, ()):
         if (results := route(*tensors, *following)) is not None:
             return results
+    if (results := _at_a_new_length(key, (*tensors, *following))) is not None:
+        return results
     if (dtype := admitted(tensors, count, fusion.transposed)) is None:
         return None
     width = weight.shape[fusion.transposed] // (1 if fusion.gate_half is None else 2)
@@ -93,14 +98,63 @@ def attempt_with_next(
         return None
     if fusion.preparer:
         fusion.preparer.prepare(x.device, dtype, "forward")
-    remember(key, _guarded(action := node_of(first, last), [*tensors, *following], dtype))
+    _keep(key, x, _guarded(action := node_of(first, last), [*tensors, *following], dtype))
     return action(*tensors, *following)
+
+
+def attempt_joined(tensors: Sequence[Any], ahead: Sequence[Any], fusion: Fusion) -> Sequence[Tensor] | None:
+    """In training, the results of a pair of layers, after that of the layer whose parameters are `ahead`, if any."""
+    x, weight = tensors[:2]
+    # A catalog need not have the GEMMs that this takes.
+    if type(x) not in PLAIN or type(weight) not in PLAIN or not x.requires_grad or fusion.extras is not None:
+        return None
+    key = Joined, fusion, len(tensors), len(ahead), weight.numel(), x.numel()
+    for route in routes.get(key, ()):
+        if (results := route(*tensors, *ahead)) is not None:
+            return results
+    if (results := _at_a_new_length(key, (*tensors, *ahead))) is not None:
+        return results
+    if (dtype := admitted(tensors, 2, fusion.transposed)) is None or weight.dtype is not tensors[2].dtype:
+        return None
+    if ahead and (admitted((x, *ahead), 1, fusion.transposed) is None or weight.dtype is not ahead[0].dtype):
+        return None
+    pair, first = (
+        trained((x, *tensors[1::2]), 1, fusion, dtype),
+        trained((x, *ahead), 1, fusion, dtype) if ahead else None,
+    )
+    if not pair or (ahead and not first):
+        return None
+    if fusion.preparer:
+        fusion.preparer.prepare(x.device, dtype, "forward")
+    _keep(key, x, _guarded(action := joined_for(pair, first), [*tensors, *ahead], dtype))
+    return action(*tensors, *ahead)
+
+
+def _keep(key: tuple[Any, ...], x: Tensor, route: Route | None) -> None:
+    """A key ends with the size of the input. Without that, it has the routes that may serve other lengths."""
+    remember(key, route)
+    if _has_rows(x):
+        remember(key[:-1], route)
+
+
+def _has_rows(x: Tensor) -> bool:
+    return bool(x.dim() > 1 and x.is_contiguous() and x.numel() > x.shape[-1])
+
+
+def _at_a_new_length(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    for route in routes.get(key[:-1], ()) if key[-1] else ():
+        if (results := route(*tensors)) is not None:
+            remember(key, route)
+            return results
+    return None
 
 
 def _guarded(action: Callable[..., Any], tensors: Sequence[Tensor], dtype: torch.dtype) -> Route | None:
     """A test of forms sees whether autocast is on, but neither its type nor whether TF32 is allowed."""
     if len(set(map(id, tensors))) < len(tensors) or not (alike := kind_of(tensors[0]).form_test(tensors)):
         return None
+    if _has_rows(tensors[0]):  # the decision did not depend on their number
+        alike = kind_of(tensors[0]).rows_test(tensors, [0])
     kind, exact = tensors[0].device.type, dtype is torch.float32
     autocasting = torch.is_autocast_enabled(kind)
 

@@ -34,7 +34,8 @@ _as_an_operator = fallback_handler(OPERATOR, add_to_fallback_set=False)
 @register_lowering(OPERATOR, type_promotion_kind=None)  # type: ignore[untyped-decorator]
 def _lower(*arguments: Any, **named: Any) -> Any:
     given = dict(zip((each.name for each in OPERATOR._schema.arguments), arguments, strict=False)) | named
-    tensors, numbers, call = unpacked(*(given.get(each.name) for each in OPERATOR._schema.arguments))
+    ordered: list[Any] = [given.get(each.name) for each in OPERATOR._schema.arguments]
+    tensors, numbers, call = unpacked(*ordered)
     node = V.graph.current_node
     values, results = [each.meta["val"] for each in node.args[0]], node.meta["val"]
     if numbers or V.graph.cpp_wrapper or V.graph.fx_wrapper or (axes := _axes(call, values, results)) is None:

@@ -14,7 +14,7 @@ from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.torch._classes import stand_in
 from gemmery.torch._decision import undisturbed, unhooked, unpatched
 from gemmery.torch._fusion import ACTIVATIONS, Fusion
-from gemmery.torch._layers import attempt, attempt_with_next, parameters_of
+from gemmery.torch._layers import attempt, attempt_joined, attempt_with_next, parameters_of
 from gemmery.torch._models.modules import QuantizedLinear
 
 
@@ -57,6 +57,16 @@ def fused_with_next(x: Any, layers: Sequence[Any], fusion: Fusion, following: An
     if following._fusion is None or not undisturbed(skipped=True) or (tensors := _tensors(x, layers)) is None:
         return None
     return attempt_with_next(tensors, len(layers), fusion, parameters_of(following), following._fusion)
+
+
+def joined(x: Any, pair: Sequence[Any], ahead: Any, fusion: Fusion) -> Sequence[Tensor] | None:
+    """In training, the results of two layers that may be skipped, after that of one `ahead` of them if it is given."""
+    if ahead is not None and (type(ahead) is QuantizedLinear or not may_be_skipped(ahead, fusion.transposed)):
+        return None
+    if (ahead is not None and ahead._fusion is not fusion) or not undisturbed(skipped=True):
+        return None
+    tensors = _tensors(x, pair)
+    return None if tensors is None else attempt_joined(tensors, () if ahead is None else parameters_of(ahead), fusion)
 
 
 def _alone(layer: Any, x: Any) -> Sequence[Tensor] | None:

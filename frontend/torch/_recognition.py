@@ -23,7 +23,8 @@ class Pattern(NamedTuple):
     """By the names of the module's attributes, one of these, with `last` perhaps called on the result:
 
     `activation(first(x))`; that times `second(x)`; the same on the two halves of one layer's result; or, with no
-    activation, two layers that are called on one input, with calls of `between` on the first one's result.
+    activation, two layers that are called on one input, perhaps after a third that is `ahead` of them, with calls of
+    `between` on the earlier ones' results.
     """
 
     layers: tuple[str, ...]
@@ -31,6 +32,7 @@ class Pattern(NamedTuple):
     gate_half: int | None = None
     last: str | None = None
     between: tuple[str, ...] = ()
+    ahead: str | None = None
 
 
 @dataclass(eq=False)
@@ -131,10 +133,16 @@ def patterns_in(code: CodeType) -> tuple[Pattern, ...]:
     def is_separable(pattern: Pattern) -> bool:
         """Its names can be given other meanings without changing the rest of the code."""
         root, *rest = pattern.activation or ("",)
-        names = [*pattern.layers, *filter(None, (pattern.last, root)), *rest]
+        names = [*pattern.layers, *filter(None, (pattern.last, pattern.ahead, root)), *rest]
         return all(uses[name] == 1 for name in names) and (not root or globals_used == [root])
 
-    return tuple(filter(is_separable, [*found, *reversed(list(_joined(steps)))]))
+    pairs = list(_joined(steps))
+    threes = [
+        pair._replace(ahead=before.layers[0], between=before.between + pair.between)
+        for before, pair in pairwise(pairs)
+        if before.layers[1] == pair.layers[0]
+    ]
+    return tuple(filter(is_separable, [*found, *reversed(threes), *reversed(pairs)]))
 
 
 def _globals_used(code: CodeType) -> Iterator[str]:

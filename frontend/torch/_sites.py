@@ -67,10 +67,12 @@ def _block_sites(name: str, module: nn.Module) -> Iterator[Site]:
         each: child for each, child in module._modules.items() if getattr(module, each) is child
     }
     for pattern in patterns_in(forward.__code__):
-        names = {*pattern.layers, *filter(None, (pattern.last, *(pattern.activation or ())))}
+        names = {*pattern.layers, *filter(None, (pattern.last, pattern.ahead, *(pattern.activation or ())))}
         layers: list[Any] = [children.get(each) for each in pattern.layers]
         last = children.get(pattern.last)
         if names & taken or not _alike(layers) or (pattern.last and not is_linear(last)):
+            continue
+        if pattern.ahead and not is_linear(children.get(pattern.ahead)):
             continue
         if not leave_the_input(module, pattern.between):
             continue

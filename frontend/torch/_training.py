@@ -30,7 +30,7 @@ def _columns(tensor: Tensor) -> Tensor:
     return _rows(tensor).t()
 
 
-def _of_bias(own: Tensor) -> Tensor:
+def of_bias(own: Tensor) -> Tensor:
     return _rows(own).sum(0)
 
 
@@ -47,7 +47,7 @@ class Layers:
         self.forward = self._step(saving_formula(fusion.activation, count, biased), self._biases, views, count)
         backward: list[View] = [(0, whole), (1, self._as_b_backward)]
         self.of_one_input = self._step("acc", "", backward)
-        self._added_to_it = self._step("acc + d", "d", [*backward, (2, whole)])
+        self.added_to_it = self._step("acc + d", "d", [*backward, (2, whole)])
         plain = Call(
             1, False, "", "acc", None if stored is dtype else dtypes_text(stored), fusion.catalog, fusion.device
         )
@@ -77,7 +77,7 @@ class Layers:
 
     def of_input(self, sums: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
         (total,) = self.of_one_input(sums[0], weights[0])
-        return self._added_to_it(sums[1], weights[1], total)[0] if self.count == 2 else total
+        return self.added_to_it(sums[1], weights[1], total)[0] if self.count == 2 else total
 
     def of_weight(self, own: Tensor, x: Tensor) -> Tensor:
         return (self._of_weight(x, own) if self.fusion.transposed else self._of_weight(own, x))[0]
@@ -89,7 +89,7 @@ class Layers:
             if not needed:
                 found.append(None)
             else:
-                found.append(self.of_weight(own, x) if at < self.count else _of_bias(own))
+                found.append(self.of_weight(own, x) if at < self.count else of_bias(own))
         return found
 
 
@@ -158,7 +158,7 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         node, wanted, saved = ctx.node, ctx.needs_input_grad, ctx.saved_tensors
         if not node.is_direct(upstream):
-            return None, *_by_running_again(node, _plain_inputs(ctx, saved, upstream), upstream, wanted[1:])
+            return None, *by_running_again(node, _plain_inputs(ctx, saved, upstream), upstream, wanted[1:])
         if not upstream.is_contiguous():  # a sum's has strides of 0, which would make each GEMM another, slow operation
             upstream = upstream.contiguous()
         layers = node.first
@@ -169,7 +169,7 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
             raise node.failure(error) from None
         if len(wanted) == 3:
             return None, of_x, of_weight
-        return None, of_x, of_weight, _of_bias(upstream) if wanted[3] else None
+        return None, of_x, of_weight, of_bias(upstream) if wanted[3] else None
 
 
 def _plain_inputs(ctx: Any, saved: Sequence[Any], upstream: Tensor) -> list[Tensor]:
@@ -198,7 +198,7 @@ class _Activated(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         node, wanted, saved = ctx.node, ctx.needs_input_grad[1:], ctx.saved_tensors
         if not node.is_direct(upstream):
-            return None, *_by_running_again(node, saved[: len(wanted)], upstream, wanted)
+            return None, *by_running_again(node, saved[: len(wanted)], upstream, wanted)
         try:
             return None, *_gradients(node, saved, upstream.contiguous(), wanted)
         except GemmeryError as error:
@@ -220,7 +220,7 @@ def _gradients(node: Node, saved: Sequence[Any], upstream: Tensor, wanted: Seque
     return found + (last.of_parameters([upstream], hidden, wanted[1 + first.size :]) if last else [])
 
 
-def _by_running_again(
+def by_running_again(
     node: Node, inputs: Sequence[Tensor], upstream: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """For gradients that will be differentiated, or that no kernel can read, such as a Jacobian's batched ones."""

@@ -25,6 +25,7 @@ from gemmery.torch._decision import unhooked
 from gemmery.torch._dispatch import OPERATOR
 from gemmery.torch._experts.swapping import expert_problems, experts_in
 from gemmery.torch._fusion import Fusion, project
+from gemmery.torch._joining import joined_for
 from gemmery.torch._layers import node_of, parameters_of, trained
 from gemmery.torch._models.modules import QuantizedWeight
 from gemmery.torch._models.workload import low_bit_problems
@@ -56,7 +57,7 @@ class _Layer(NamedTuple):
 
 
 def _layers(sites: Sequence[Site], joined: bool) -> list[_Layer]:
-    """The distinct ones that run. Layers are `joined` only while no gradient is recorded."""
+    """The distinct ones that run. Layers that can be `joined` also run apart, as when a catalog trains them."""
     blocks = [site for site in sites if site.layers[0] is not site.module and all(map(unhooked, site.layers))]
     blocks = [site for site in blocks if joined or site.activation]
     absorbed = {layer for site in blocks for layer in site.layers}
@@ -95,7 +96,7 @@ class Workload:
         if (key := (device, dtype, stage, dtype in self._autocast)) in self._prepared:
             return
         if gpu := gpu_of(device):
-            every = self._joined if stage == "inference" else self._apart
+            every = self._joined if stage == "inference" else list(dict.fromkeys([*self._apart, *self._joined]))
             layers = [each for each in every if each.dtype is dtype or dtype in self._autocast]
             layers = layers or every  # all have been converted since the swap
 
@@ -157,7 +158,7 @@ def problems(
     recorder = _Recorder(place)
     low_bit, sites = [site for site in sites if site.is_low_bit], [site for site in sites if not site.is_low_bit]
     recorder.found |= {key_of(each): each for each in low_bit_problems(model, low_bit, rows, forced, training, place)}
-    # A model runs its joined layers apart whenever gradients are on.
+    # With a catalog, a model runs its joined layers apart whenever gradients are on.
     for layer in dict.fromkeys([*([] if training else _layers(sites, True)), *_layers(sites, False)]):
         rehearsal = _Rehearsal(layer, forced or layer.dtype, forced or layer.dtype, True, recompute, place["target"])
         for count in rows:
@@ -189,6 +190,12 @@ class _Rehearsal(NamedTuple):
             x = torch.empty(m, layer.shapes[0][not layer.transposed], dtype=dtype, device="meta", requires_grad=learns)
             tensors = [x, *layer.blanks(self.stored, learns and self.learns)]
             first, last = trained(tensors, layer.weights, fusion, dtype) if learns and eager else None, None
+            pair = (
+                learns
+                and layer.weights == 2
+                and not layer.activation
+                and trained([x, *tensors[1::2]], 1, fusion, dtype)
+            )
             if first and layer.last:
                 following = layer.last.blanks(self.stored, self.learns)
                 last = trained([x, *following], 1, self._fusion(layer.last), dtype)
@@ -196,12 +203,14 @@ class _Rehearsal(NamedTuple):
             with forward:
                 if first:
                     results = node_of(first, last)(*tensors)
+                elif pair:
+                    results = joined_for(pair, None)(*tensors)
                 else:
                     results = project([each.to(dtype) for each in tensors], layer.weights, fusion)
             if backward is not None:
                 with backward:
                     wanted = [each for each in tensors if each.requires_grad]
-                    torch.autograd.grad(results[0], wanted, torch.empty_like(results[0]))
+                    torch.autograd.grad(results, wanted, list(map(torch.empty_like, results)))
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]

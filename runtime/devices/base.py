@@ -1,8 +1,7 @@
 """What the runtime needs from a device. Addresses and streams are plain integers; stream 0 is the default."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gemmery.codegen.spec.targets import Target
 
@@ -22,8 +21,7 @@ class Memory(Protocol):
     def address(self) -> int: ...
 
 
-@dataclass(frozen=True)
-class Dispatch:
+class Dispatch(NamedTuple):
     """All of a kernel launch but the values of its arguments. Grids and blocks have one dimension."""
 
     kernel: str
@@ -35,8 +33,7 @@ class Dispatch:
     cluster: int = 0  # blocks in a cluster, unless the kernel has that compiled in (sm_90a)
 
 
-@dataclass(frozen=True)
-class TensorMap:
+class TensorMap(NamedTuple):
     """A tensor as the TMA unit sees it, innermost axis first."""
 
     element_bytes: int

@@ -1,14 +1,13 @@
 """NVIDIA GPUs, through the driver API of cuda-bindings, in the primary context that the frameworks use too."""
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.runtime.devices.base import Dispatch, Image, Launcher, TensorMap
+from gemmery.runtime.devices.cuda_launching import Driver, Kernel, config_of
 from gemmery.runtime.devices.gpu import Calls, Gpu
 
 _CALLS = Calls(
@@ -34,8 +33,6 @@ _CALLS = Calls(
     elapsed="cuEventElapsedTime",
     destroy_event="cuEventDestroy",
 )
-_TENSOR_MAP_BYTES = 128  # its alignment too
-_LARGEST_ARGUMENT = 4096
 _POOL_KEEPS_BYTES = 512 << 20  # freed memory that the driver holds on to, rather than return it at each synchronisation
 
 
@@ -81,7 +78,8 @@ class CudaDevice(Gpu):
         self.target = self._find_target(f"sm_{major}{minor}")
         self.compute_units = self._attribute("MULTIPROCESSOR_COUNT")
         self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
-        self._context_address = int(self._context)
+        self._driver = Driver(int(self._context), self._current, self._failed)
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
         self._shared_limits: dict[tuple[str, str], int] = {}
         self._resident: dict[tuple[str, Dispatch], int] = {}
         self._pooled = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
@@ -103,9 +101,8 @@ class CudaDevice(Gpu):
     def _pools(self, captured: bool) -> bool:
         return self._pooled
 
-    def _is_current(self) -> bool:
-        status, context = self._bindings.cuCtxGetCurrent()
-        return not status and int(context) == self._context_address
+    def _failed(self, call: str, status: int) -> GemmeryError:
+        return self._failure(call, self._bindings.CUresult(status))
 
     @contextmanager
     def _current(self) -> Iterator[None]:
@@ -130,41 +127,23 @@ class CudaDevice(Gpu):
         self._call("cuMemcpyDtoHAsync", host_address, address, size, stream)
 
     def launcher(self, key: str, image: Image, dispatch: Dispatch) -> Launcher:
-        function = self._function(key, image, dispatch.kernel)
-        self._allow_shared_memory(key, function, dispatch)
-        config = self._config(dispatch)
-        config_stream = ctypes.c_void_p.from_address(config.hStream.getPtr())  # quicker to set than the property
-        packed = _aligned_buffer(max(dispatch.offsets, default=0) + _LARGEST_ARGUMENT)
-        starts = [ctypes.addressof(packed) + offset for offset in dispatch.offsets]
-        pointers = (ctypes.c_void_p * len(starts))(*starts)
-        packed_in_use = threading.Lock()
-        launch_kernel = self._bindings.cuLaunchKernelEx
+        return self._kernel(key, image, dispatch).launcher(dispatch)
 
-        def launch(arguments: bytes, stream: int) -> None:
-            with packed_in_use:
-                packed.raw = arguments
-                config_stream.value = stream
-                (status,) = launch_kernel(config, function, ctypes.addressof(pointers), 0)
-            if status:
-                raise self._failure(f"cuLaunchKernelEx of {dispatch.kernel}", status)
-
-        def launch_from_any_context(arguments: bytes, stream: int) -> None:
-            # Stream 0 belongs to whichever context is current, so the driver cannot be relied on to object.
-            if self._is_current():
-                launch(arguments, stream)
-            else:
-                with self._current():
-                    launch(arguments, stream)
-
-        return launch_from_any_context
+    def _kernel(self, key: str, image: Image, dispatch: Dispatch) -> Kernel:
+        known = key, dispatch.kernel, dispatch.dynamic_lds, dispatch.offsets
+        if (kernel := self._kernels.get(known)) is None:
+            function = self._function(key, image, dispatch.kernel)
+            self._allow_shared_memory(key, function, dispatch)
+            kernel = self._kernels[known] = Kernel(self._driver, int(function), dispatch.offsets)
+        return kernel
 
     def resident_clusters(self, key: str, image: Image, dispatch: Dispatch) -> int:
         if (key, dispatch) not in self._resident:
-            function = self._function(key, image, dispatch.kernel)
-            self._allow_shared_memory(key, function, dispatch)
+            function, clusters = self._kernel(key, image, dispatch).function, (ctypes.c_int * 1)()
             with self._current():
-                clusters = self._call("cuOccupancyMaxActiveClusters", function, self._config(dispatch))
-            self._resident[key, dispatch] = int(clusters)
+                if status := self._driver.waiting.cuOccupancyMaxActiveClusters(clusters, function, config_of(dispatch)):
+                    raise self._failed("cuOccupancyMaxActiveClusters", status)
+            self._resident[key, dispatch] = clusters[0]
         return self._resident[key, dispatch]
 
     def _allow_shared_memory(self, key: str, function: object, dispatch: Dispatch) -> None:
@@ -176,63 +155,5 @@ class CudaDevice(Gpu):
                     self._call("cuFuncSetAttribute", function, limit, dispatch.dynamic_lds)
                 self._shared_limits[key, dispatch.kernel] = dispatch.dynamic_lds
 
-    def _config(self, dispatch: Dispatch) -> Any:
-        driver = self._bindings
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = dispatch.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = dispatch.threads, 1, 1
-        config.sharedMemBytes = dispatch.dynamic_lds
-        overlap, cluster = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-        overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = dispatch.cluster, 1, 1
-        if attributes := [overlap] * dispatch.overlap + [cluster] * bool(dispatch.cluster):
-            config.attrs, config.numAttrs = attributes, len(attributes)
-        return config
-
     def encoder(self, tensor_map: TensorMap) -> Callable[[int], bytes]:
-        """The map is encoded for its first address. Moving it to another is several times as quick."""
-        buffer, in_use, encoded = _aligned_buffer(_TENSOR_MAP_BYTES), threading.Lock(), False
-        handle, move = (
-            self._bindings.CUtensorMap(_ptr=ctypes.addressof(buffer)),
-            self._bindings.cuTensorMapReplaceAddress,
-        )
-
-        def encode(address: int) -> bytes:
-            nonlocal encoded
-            with in_use:
-                if not encoded or move(handle, address)[0]:  # which fails in a thread that has no context
-                    with self._current():
-                        whole = self._encode_tiled(tensor_map, address)
-                    ctypes.memmove(buffer, whole.getPtr(), _TENSOR_MAP_BYTES)
-                    encoded = True
-                return buffer.raw
-
-        return encode
-
-    def _encode_tiled(self, tensor_map: TensorMap, address: int) -> Any:
-        driver = self._bindings
-        rank = len(tensor_map.sizes)
-        swizzle = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes else "NONE"
-        return self._call(
-            "cuTensorMapEncodeTiled",
-            # TMA only moves the bits, so an unsigned type of the right width serves every dtype.
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * tensor_map.element_bytes}"),
-            rank,
-            address,
-            [driver.cuuint64_t(size) for size in tensor_map.sizes],
-            [driver.cuuint64_t(stride) for stride in tensor_map.strides],
-            [driver.cuuint32_t(size) for size in tensor_map.box],
-            [driver.cuuint32_t(1)] * rank,
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # reads past an edge give zero
-        )
-
-
-def _aligned_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
-    """Zeroed bytes, aligned as a tensor map must be."""
-    backing = ctypes.create_string_buffer(size + _TENSOR_MAP_BYTES)
-    return (ctypes.c_char * size).from_buffer(backing, -ctypes.addressof(backing) % _TENSOR_MAP_BYTES)
+        return self._driver.encoder(tensor_map)

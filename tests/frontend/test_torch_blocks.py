@@ -174,6 +174,23 @@ def test_compiled_code_is_fused_alike_and_goes_round_the_dispatcher(forward, on,
     assert launches == FORWARDS[forward] * 5
 
 
+@pytest.mark.parametrize(
+    "on", [pytest.param("cpu", marks=pytest.mark.sweep), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_inductors_code_launches_a_layers_gemms_itself(on):
+    from torch._inductor.utils import run_and_get_code
+
+    model, x = block(dense, DEEP, True, nn.GELU()).to(on), torch.randn(2, M // 2, DEEP, device=on, dtype=BF16)
+    exact = gradients(copy.deepcopy(model).double(), x)
+    swap(model, m=M)
+    torch.compiler.reset()
+    found, (forward, _) = run_and_get_code(gradients, model, x, lambda model, x: torch.compile(model, dynamic=True)(x))
+    assert "gemmery_graph.site('gelu(acc + x0), acc'" in forward
+    assert "= torch.ops.gemmery" not in forward
+    for ours, theirs in zip(found, exact, strict=True):
+        near(ours, theirs, 6)
+
+
 @pytest.mark.parametrize("forward", [among_other_things, gate_first, attention])
 @torch.no_grad()
 def test_a_pattern_that_gemmery_cannot_run_is_pytorchs_to_the_bit(forward, launches):

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.runtime.devices import cuda
+from gemmery.runtime.devices import cuda, cuda_launching
 from gemmery.runtime.devices.base import Dispatch, TensorMap
+from gemmery.runtime.devices.cuda_launching import Driver, config_of
 
 SOURCE = r"""
 // Goes through the far end of dynamic shared memory, which faults unless all of it was granted.
@@ -194,25 +195,40 @@ def test_time_replays_every_call_once_more_than_it_reports(device: cuda.CudaDevi
 
 
 def test_a_tensor_map_is_encoded_once_and_then_moved_unless_the_thread_has_no_context() -> None:
+    driver, encoded = Driver(0, MagicMock(), Mock()), []
+
+    def move(tensor_map: Any, address: Any) -> int:
+        if address.value == 48 and not driver.current.called:
+            return 201
+        tensor_map[:8] = struct.pack("Q", address.value)
+        return 0
+
+    def whole(tensor_map: Any, dtype: int, rank: int, address: Any, sizes: bytes, *_: object) -> int:
+        encoded.append(address.value)
+        tensor_map[8:24] = sizes
+        return move(tensor_map, address)
+
+    driver.prompt = Mock(cuTensorMapReplaceAddress=move, cuTensorMapEncodeTiled=whole)
+    encoders = {rows: driver.encoder(TensorMap(2, (8, rows), (16,), (8, 8), 0)) for rows in (5, 7)}
+    for address in (16, 32, 48, 64):
+        for rows, encode in encoders.items():
+            assert encode(address) == struct.pack("3Q104x", address, 8, rows)
+    assert encoded == [16, 16, 48, 48]
+
+
+def test_a_launchs_configuration_is_laid_out_as_the_bindings_read_it() -> None:
     bindings = pytest.importorskip("cuda.bindings.driver")
-    whole = bindings.CUtensorMap()
-
-    def write(tensor_map: Any, address: int) -> Any:
-        ctypes.c_uint64.from_address(tensor_map.getPtr()).value = address
-        return tensor_map
-
-    def move(tensor_map: Any, address: int) -> tuple[int]:
-        if address == 48:
-            return (bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
-        write(tensor_map, address)
-        return (0,)
-
-    device = MagicMock(_bindings=Mock(CUtensorMap=bindings.CUtensorMap, cuTensorMapReplaceAddress=move))
-    device._encode_tiled.side_effect = lambda _, address: write(whole, address)
-    encode = cuda.CudaDevice.encoder(device, TensorMap(2, (8, 8), (16,), (8, 8), 0))
-    assert [encode(address) for address in (16, 32, 48, 64)] == [struct.pack("Q120x", at) for at in (16, 32, 48, 64)]
-    assert [call.args[1] for call in device._encode_tiled.call_args_list] == [16, 48]
-    assert device._current.call_count == 2
+    memory = ctypes.create_string_buffer(config_of(Dispatch("add", 6, 384, 1024, (), True, 3)))
+    config = bindings.CUlaunchConfig(_ptr=ctypes.addressof(memory))
+    assert [getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"] == [6, 1, 1, 384, 1, 1]
+    assert (config.sharedMemBytes, int(config.hStream), config.numAttrs) == (1024, 0, 2)
+    assert config.hStream.getPtr() - config.getPtr() == cuda_launching._STREAM_AT
+    (first,) = struct.unpack_from("P", memory, cuda_launching._STREAM_AT + 8)
+    overlap, cluster = (bindings.CUlaunchAttribute(_ptr=first + at * cuda_launching._ATTRIBUTE.size) for at in (0, 1))
+    assert overlap.id.name.endswith("PROGRAMMATIC_STREAM_SERIALIZATION")
+    assert overlap.value.programmaticStreamSerializationAllowed == 1
+    assert cluster.id.name.endswith("CLUSTER_DIMENSION")
+    assert [getattr(cluster.value.clusterDim, axis) for axis in "xyz"] == [3, 1, 1]
 
 
 @pytest.mark.gpu

@@ -18,6 +18,7 @@ from gemmery._calls.cache import forget_calls
 from gemmery._devices import open_device
 from gemmery.runtime.devices.sim import Simulator
 from gemmery.runtime.launch import Runner
+from gemmery.runtime.resizing import Resizable
 from support.reference import Array
 
 POISON = 0xFF
@@ -45,7 +46,13 @@ def watch_launches(monkeypatch: pytest.MonkeyPatch) -> list[str]:
             super().__init__(device, record, image, request, *more, **named)
             self.launchers.append(lambda arguments, stream: seen.append(request.operation.written))
 
+    def resized(self: Resizable, size: int, splits: int) -> Any:
+        launch, workspace = at(self, size, splits)
+        return lambda *given: (launch(*given), seen.append(self._request.operation.written)), workspace
+
+    at = Resizable.at
     monkeypatch.setattr(execution, "Runner", Watched)
+    monkeypatch.setattr(Resizable, "at", resized)
     forget_calls()
     return seen
 

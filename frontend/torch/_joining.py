@@ -53,7 +53,7 @@ class _Joined(torch.autograd.Function):  # type: ignore[misc]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if read else None, *weights, *converted)
         if len(used) == pair.size:
-            return pair.forward(x, *used)
+            return tuple(pair.forward(x, *used))
         return *node.nodes[0].first.forward(x, *used[pair.size :]), *pair.forward(x, *used[: pair.size])
 
     @staticmethod

@@ -53,6 +53,8 @@ class Resizable:
             if kind not in ("map", "pointer") and not argument.scalar and not self._changing & names_in(argument.value):
                 struct.pack_into(f"<{FORMATS[kind]}", fixed, offset, within(argument.value, values, -(1 << bits), bits))
                 continue
+            if argument.map and self._is_always_empty(argument.map):
+                continue
             if offset > start:
                 layout += f"{offset - start}s"
                 passed.append(self._add(bytes(fixed[start:offset])))
@@ -61,6 +63,9 @@ class Resizable:
         passed.append(self._add(bytes(fixed[start:])))
         self._pack = struct.Struct(f"{layout}{end - start}s").pack
         self._make = _maker(len(self._parts), len(self._arrays), ", ".join(passed))
+
+    def _is_always_empty(self, form: Map) -> bool:
+        return any(not self._changing & names_in(text) and not evaluate(text, self._values) for text in form.sizes)
 
     def _add(self, part: object, changing: _Part | None = None) -> str:
         if changing:
@@ -74,12 +79,15 @@ class Resizable:
         if kind != "pointer" and not form:
             return "0" if scalar else self._add(None, lambda values: within(text, values, -(1 << bits), bits))
         address = f"at{self._arrays.index(text)}" if text in self._arrays else "0"
+        if text == "workspace":
+            address = f"{address} + -{address} % {WORKSPACE_ALIGNMENT}"
         if not form:
             return address
         if self._changing.intersection(read_by(form)):
             return f"{self._add(None, self._maps_of(form))}({address})"
         field = map_field(self._device, form, text, self._values, self._arrays)
-        return f"{self._add(field.encode if field else _no_map)}({address})"
+        assert field
+        return f"{self._add(field.encode)}({address})"
 
     def _maps_of(self, form: Map) -> _Part:
         texts, rank, encoder = (*form.sizes, *form.strides, *form.box), len(form.sizes), self._device.encoder
@@ -129,11 +137,10 @@ def _no_map(address: int) -> bytes:
 
 @lru_cache(maxsize=256)
 def _maker(parts: int, arrays: int, passed: str) -> Callable[..., SizedLaunch]:
-    workspace, namespace = f"at{arrays - 1}", dict[str, Any]()
+    namespace: dict[str, Any] = {}
     source = f"""
 def make(pack, launchers, {", ".join(f"part{at}" for at in range(parts))}):
     def launch({", ".join(f"at{at}" for at in range(arrays))}, stream):
-        {workspace} += -{workspace} % {WORKSPACE_ALIGNMENT}
         packed = pack({passed})
         for launcher in launchers:
             launcher(packed, stream)

@@ -1,7 +1,7 @@
 """The calls that have been prepared lately, by their options and the shapes of their first A and B."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from gemmery._calls.choosing import Options
 from gemmery._calls.forms import forms_of
@@ -15,9 +15,11 @@ _MOST_ALIKE = 16  # under one key, which differ in such things as strides, dtype
 _prepared: dict[Hashable, tuple[Prepared, ...]] = {}
 _groups_held = 0
 
+Made = TypeVar("Made")
 Route = Callable[..., Sequence[Any] | None]  # see `routes.py`
 routes: dict[Hashable, tuple[Route, ...]] = {}  # under keys that their callers choose
 layers: dict[Hashable, tuple[Any, ...]] = {}  # likewise, the expert layers that have been prepared
+_made: dict[Hashable, Any] = {}  # by `kept`
 
 
 def candidates(options: Options, a: Any, b: Any) -> tuple[Prepared, ...]:
@@ -62,10 +64,20 @@ def remember_layer(key: Hashable, layer: object) -> None:
     layers[key] = (layer, *layers.get(key, ()))[:_MOST_ALIKE]
 
 
+def kept(make: Callable[..., Made], *arguments: Hashable) -> Made:
+    """`make(*arguments)`, made once until calls are forgotten. It is for things that hold routes."""
+    if (made := _made.get(key := (make, arguments))) is None:
+        if len(_made) >= _MOST_GROUPS:
+            _made.clear()
+        made = _made[key] = make(*arguments)
+    return made
+
+
 def forget_calls() -> None:
     """Calls choose their instances afresh. A `Plan` keeps the one that it has."""
     global _groups_held
     _prepared.clear()
     routes.clear()
     layers.clear()
+    _made.clear()
     _groups_held = 0

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from gemmery.torch._decision import unhooked, unpatched
+from gemmery.torch._decision import unhooked
 from gemmery.torch._fusion import ACTIVATIONS
+from gemmery.torch._watchers import unpatched
 
 # These are element-wise and hold no state, so their values tell which function each one is.
 _FUNCTIONS = (functional.relu, functional.silu, functional.gelu, torch.relu, torch.tanh, torch.sigmoid)

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from gemmery.torch._call import FLOATS
-from gemmery.torch._watchers import idle, watched
+from gemmery.torch._watchers import calm, unpatched, watched
 
 _linear = torch._C._nn.linear
 PLAIN = (Tensor, nn.Parameter)
@@ -27,10 +27,11 @@ def undisturbed(skipped: bool) -> bool:
     If not, a module runs its own `forward`, which gives whatever PyTorch would, be that an error. `skipped` says that
     the layers themselves will not be called, as in a fused block.
     """
-    if not idle():
-        operators, modules = watched()
-        if operators or (skipped and modules):
-            return False
+    if calm():
+        return True
+    operators, modules = watched()
+    if operators or (skipped and modules):
+        return False
     return forward_ad._current_level < 0 and functional.linear is _linear and unpatched(nn.Linear)
 
 
@@ -90,14 +91,9 @@ def converted(parameter: Tensor, dtype: torch.dtype) -> Tensor:
 
 def unhooked(module: nn.Module) -> bool:
     """Whether the module has no hook, and no `forward` but its class's."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return not hooked and "forward" not in module.__dict__
-
-
-def unpatched(kind: type[nn.Module]) -> bool:
-    """Whether a library's class still has the `forward` that the library gave it."""
-    forward = kind.forward
-    return getattr(forward, "__module__", None) == kind.__module__ and not hasattr(forward, "__wrapped__")
+    own = module.__dict__  # a module's attributes are slow to find
+    hooked = own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    return not hooked and "forward" not in own
 
 
 def is_ordinary(gradient: Tensor) -> bool:

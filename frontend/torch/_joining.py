@@ -6,19 +6,20 @@ autocast the input is converted once.
 
 import functools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.torch._training import Layers, by_running_again, node_for, of_bias
+from gemmery.torch._training import Layers, by_running_again, in_type, node_for, of_bias
 
 
 class Joined:
     """Called with the input, the pair's weights and biases, then those of the layer `ahead` of them, if there is one.
 
-    The results are in the order of the layers' calls. The input must require a gradient, and the weights share a type.
+    The results are in the order of the layers' calls. The input must require a gradient.
     """
 
     def __init__(self, pair: tuple[Any, ...], ahead: tuple[Any, ...] | None) -> None:
@@ -30,6 +31,7 @@ class Joined:
         self.places = [(0, 2 if biased else None), (1, 3 if biased else None)]
         if ahead:
             self.places.insert(0, (self.pair.size, self.pair.size + 1 if ahead[2] else None))
+        self.weights = itemgetter(*[weight for weight, _ in self.places])
         self._apply = super(torch.autograd.Function, _Joined).apply  # type: ignore[misc]  # as a `Node`'s is
 
     def __call__(self, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
@@ -39,22 +41,16 @@ class Joined:
         return results
 
 
-joined_for = functools.lru_cache(maxsize=256)(Joined)
-
-
 class _Joined(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, node: Joined, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
-        pair, wanted, weights = node.pair, ctx.needs_input_grad, [parameters[at] for at, _ in node.places]
-        used = [each if each.dtype is pair.dtype else each.to(pair.dtype) for each in parameters]
+        pair, wanted, used = node.pair, ctx.needs_input_grad, in_type(parameters, node.pair.dtype)
         read = wanted[2] or wanted[3] or wanted[2 + node.places[0][0]]
-        converted = () if used[0] is parameters[0] else [used[at] for at, _ in node.places]
-        ctx.node, ctx.kept = node, None
+        ctx.node, ctx.kept, converted = node, None, () if used is parameters else node.weights(used)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x if read else None, *weights, *converted)
-        if len(used) == pair.size:
-            return tuple(pair.forward(x, *used))
-        return *node.nodes[0].first.forward(x, *used[pair.size :]), *pair.forward(x, *used[: pair.size])
+        ctx.save_for_backward(x if read else None, *node.weights(parameters), *converted)
+        own, ahead, step, first = used[: pair.size], used[pair.size :], pair.forward, node.nodes[0].first.forward
+        return *(ahead and (first.last(x, *ahead) or first(x, *ahead))), *(step.last(x, *own) or step(x, *own))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -72,9 +68,9 @@ class _Joined(torch.autograd.Function):  # type: ignore[misc]
                 for place, other in zip(places, others, strict=True):
                     found[place] = other
                 continue
-            layers, used, own = single.first, weights[at - count], own.contiguous()
+            layers, own = single.first, own.contiguous()
             try:
-                (total,) = layers.of_one_input(own, used) if total is None else layers.added_to_it(own, used, total)
+                total = layers.of_input(own, weights[at - count], total)
                 if wanted[weight]:
                     found[weight] = layers.of_weight(own, x)
             except GemmeryError as error:

@@ -14,12 +14,12 @@ from torch._C import _is_torch_function_mode_enabled
 from torch.compiler import is_dynamo_compiling
 
 from gemmery._calls.arrays import kind_of
-from gemmery._calls.cache import Route, remember, routes
+from gemmery._calls.cache import Route, kept, remember, routes
 from gemmery.torch._call import Call, View, whole
 from gemmery.torch._decision import PLAIN, admitted, allows_tf32, converted
 from gemmery.torch._dispatch import needs_gradient
 from gemmery.torch._fusion import Fusion, formula, halves, is_rows, project, saving_formula
-from gemmery.torch._joining import Joined, joined_for
+from gemmery.torch._joining import Joined
 from gemmery.torch._ranges import flushes
 from gemmery.torch._steps import Step
 from gemmery.torch._training import node_for
@@ -116,7 +116,7 @@ def attempt_joined(tensors: Sequence[Any], ahead: Sequence[Any], fusion: Fusion)
         return results
     if (dtype := admitted(tensors, 2, fusion.transposed)) is None or weight.dtype is not tensors[2].dtype:
         return None
-    if ahead and (admitted((x, *ahead), 1, fusion.transposed) is None or weight.dtype is not ahead[0].dtype):
+    if ahead and admitted((x, *ahead), 1, fusion.transposed) is None:
         return None
     pair, first = (
         trained((x, *tensors[1::2]), 1, fusion, dtype),
@@ -126,7 +126,7 @@ def attempt_joined(tensors: Sequence[Any], ahead: Sequence[Any], fusion: Fusion)
         return None
     if fusion.preparer:
         fusion.preparer.prepare(x.device, dtype, "forward")
-    _keep(key, x, _guarded(action := joined_for(pair, first), [*tensors, *ahead], dtype))
+    _keep(key, x, _guarded(action := kept(Joined, pair, first), [*tensors, *ahead], dtype))
     return action(*tensors, *ahead)
 
 
@@ -211,7 +211,8 @@ def trained(tensors: Sequence[Tensor], count: int, fusion: Fusion, dtype: torch.
         return None
     # A catalog has no GEMM that gives f32, so autograd converts the gradient.
     wide = stored is torch.float32 and fusion.extras is None
-    return (fusion, products, biased, dtype, stored if wide else dtype) if activation or products == 1 else None
+    found = fusion, products, biased, dtype, stored if wide else dtype, tensors[1].shape
+    return found if activation or products == 1 else None
 
 
 def node_of(first: tuple[Any, ...], last: tuple[Any, ...] | None) -> Action:

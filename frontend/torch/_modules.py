@@ -12,10 +12,12 @@ from torch.nn import functional
 from gemmery._calls.lookup import CatalogLike
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.torch._classes import stand_in
-from gemmery.torch._decision import undisturbed, unhooked, unpatched
+from gemmery.torch._decision import undisturbed, unhooked
 from gemmery.torch._fusion import ACTIVATIONS, Fusion
 from gemmery.torch._layers import attempt, attempt_joined, attempt_with_next, parameters_of
 from gemmery.torch._models.modules import QuantizedLinear
+from gemmery.torch._repeating import again
+from gemmery.torch._watchers import calm, unpatched
 
 
 def may_be_skipped(layer: Any, transposed: bool) -> bool:
@@ -79,9 +81,12 @@ def _alone(layer: Any, x: Any) -> Sequence[Tensor] | None:
 def layer_members(original: Any, details: None) -> dict[str, Any]:
     """For `stand_in`, of nn.Linear or of a class that is as good as one."""
     alone, intact, parameter = _alone, unpatched, ("input" if original is nn.Linear else "x",)
-    checked = original is nn.Linear  # by `undisturbed`
+    checked, is_calm, repeated = original is nn.Linear, calm, again  # `undisturbed` checks that class
 
     def forward(self: Any, *given: Any, **named: Any) -> Any:
+        if is_calm() and not named and len(given) == 1 and (checked or intact(original)):  # noqa: SIM102
+            if (results := repeated(self.__dict__, given[0])) is not None:
+                return results[0]
         alike = len(given) + len(named) == 1 and (given or (*named,) == parameter)
         if alike and self._fusion is not None and (checked or intact(original)):
             results = alone(self, given[0] if given else named[parameter[0]])

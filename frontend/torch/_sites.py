@@ -11,11 +11,12 @@ from gemmery.torch._activations import Activation
 from gemmery.torch._blocks import activation_finder, leave_the_input
 from gemmery.torch._call import FLOATS
 from gemmery.torch._classes import original_of
-from gemmery.torch._decision import PLAIN, unpatched
+from gemmery.torch._decision import PLAIN
 from gemmery.torch._layers import parameters_of
 from gemmery.torch._models.modules import QuantizedLinear
 from gemmery.torch._modules import ActivatedLinear, Linear, SwiGLU
 from gemmery.torch._recognition import Pattern, patterns_in
+from gemmery.torch._watchers import unpatched
 
 
 class Site(NamedTuple):

@@ -10,18 +10,25 @@ from gemmery.torch._dispatch import must_be_seen, run
 from gemmery.torch._watchers import observed
 
 
+def _no_route(*tensors: Tensor) -> None:
+    return None
+
+
 class Step:
     """`call` on views of the tensors that it is given. Autograd must have nothing to record."""
 
     def __init__(self, call: Call, views: Sequence[View], axis: str = "m") -> None:
         """The tokens lie along `axis`."""
         self._call, self._views, self._axis = call, views, axis
+        # The route that it took last. While nothing is watching, `step.last(...) or step(...)` is quicker than a call.
+        self.last: Route = _no_route
 
     def __call__(self, *tensors: Tensor) -> Sequence[Tensor]:
         if not observed():
             key = self, tensors[0].numel(), tensors[1].numel()
             for route in routes.get(key, ()):
                 if (results := route(*tensors)) is not None:
+                    self.last = route
                     return results
             if not must_be_seen(tensors):
                 results, new = self.first(tensors)

@@ -4,13 +4,15 @@ With the layer that follows an activation in the same node, the activation's der
 that gives that layer's input gradient, so that gradient is never stored.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
 
+from gemmery._calls.arrays import kind_of
+from gemmery._calls.cache import kept
 from gemmery.codegen.formula.gradient import derive_from_saved
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.operation import product_names
@@ -37,17 +39,22 @@ def of_bias(own: Tensor) -> Tensor:
 class Layers:
     """The steps for `count` layers that read one input. Their tensors are that input, the weights, then the biases."""
 
-    def __init__(self, fusion: Fusion, count: int, biased: bool, dtype: torch.dtype, stored: torch.dtype) -> None:
-        """The weights are `stored` in one type, in which their gradients are made, and multiplied in `dtype`."""
+    def __init__(
+        self, fusion: Fusion, count: int, biased: bool, dtype: torch.dtype, stored: torch.dtype, shape: torch.Size
+    ) -> None:
+        """The weights, of this `shape`, are multiplied in `dtype`. Their gradients are made in `stored`."""
+        self.shape = shape
         self.fusion, self.count, self.size, self.dtype = fusion, count, count * (1 + biased), dtype
         self._epilogue, self._biases = formula(fusion.activation, count, biased)
         as_b = whole if fusion.transposed else Tensor.t
         self._as_b_backward: Callable[[Tensor], Tensor] = Tensor.t if fusion.transposed else whole
         views: list[View] = [(at, as_b if 1 <= at <= count else whole) for at in range(1 + self.size)]
-        self.forward = self._step(saving_formula(fusion.activation, count, biased), self._biases, views, count)
+        saving = saving_formula(fusion.activation, count, biased)
+        self.products = 0 if saving == self._epilogue else count  # that the forward kernel stores
+        self.forward = self._step(saving, self._biases, views, count)
         backward: list[View] = [(0, whole), (1, self._as_b_backward)]
-        self.of_one_input = self._step("acc", "", backward)
-        self.added_to_it = self._step("acc + d", "d", [*backward, (2, whole)])
+        self._of_input = self._step("acc", "", backward)
+        self._added_to_it = self._step("acc + d", "d", [*backward, (2, whole)])
         plain = Call(
             1, False, "", "acc", None if stored is dtype else dtypes_text(stored), fusion.catalog, fusion.device
         )
@@ -75,22 +82,16 @@ class Layers:
         step = self._step(gradient.formula, " ".join([*(() if following else gradient.upstream), *read]), views)
         return step, [known.index(name) for name in read.values()], [gradient.computed[name] for name in products]
 
-    def of_input(self, sums: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
-        (total,) = self.of_one_input(sums[0], weights[0])
-        return self.added_to_it(sums[1], weights[1], total)[0] if self.count == 2 else total
+    def of_input(self, own: Tensor, weight: Tensor, others: Tensor | None = None) -> Tensor:
+        """One layer's share of the input's gradient, added to the `others`'."""
+        if others is None:
+            return (self._of_input.last(own, weight) or self._of_input(own, weight))[0]
+        return (self._added_to_it.last(own, weight, others) or self._added_to_it(own, weight, others))[0]
 
     def of_weight(self, own: Tensor, x: Tensor) -> Tensor:
-        return (self._of_weight(x, own) if self.fusion.transposed else self._of_weight(own, x))[0]
-
-    def of_parameters(self, sums: Sequence[Tensor], x: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        found: list[Tensor | None] = []
-        for at, needed in enumerate(wanted):
-            own = sums[at % self.count]
-            if not needed:
-                found.append(None)
-            else:
-                found.append(self.of_weight(own, x) if at < self.count else of_bias(own))
-        return found
+        if self.fusion.transposed:
+            own, x = x, own
+        return (self._of_weight.last(own, x) or self._of_weight(own, x))[0]
 
 
 class Node:
@@ -102,7 +103,7 @@ class Node:
         # `Function.apply` less its Python, which only serves the transforms under which no layer comes here.
         base: Any = super(torch.autograd.Function, _Activated if self.derivative else _Plain)
         self._apply = base.apply
-        self._prepared: set[int] = set()  # the devices that have the backward pass's kernels
+        self._is_usual: Callable[[Tensor], bool] | None = None  # whether a gradient is like the last that was direct
 
     def __call__(self, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
         if x.dtype is not self.first.dtype:
@@ -111,12 +112,16 @@ class Node:
 
     def is_direct(self, upstream: Tensor) -> bool:
         """Whether the steps can give this backward pass. If so, their kernels are there."""
-        if is_grad_enabled() or not is_ordinary(upstream):
+        if is_grad_enabled():
             return False
-        if upstream.get_device() not in self._prepared:
-            if preparer := self.first.fusion.preparer:
-                preparer.prepare(upstream.device, self.first.dtype, "backward")
-            self._prepared.add(upstream.get_device())
+        if self._is_usual and self._is_usual(upstream) and forward_ad._current_level < 0:
+            return True
+        if not is_ordinary(upstream):
+            return False
+        if preparer := self.first.fusion.preparer:
+            preparer.prepare(upstream.device, self.first.dtype, "backward")
+        if type(upstream) is Tensor:
+            self._is_usual = kind_of(upstream).rows_test([upstream], [0])
         return True
 
     def failure(self, error: GemmeryError) -> GemmeryError:
@@ -129,9 +134,12 @@ class Node:
         return project([result, *converted[first.size :]], 1, self.last.fusion)[0] if self.last else result
 
 
-@functools.lru_cache(maxsize=256)
 def node_for(first: tuple[Any, ...], last: tuple[Any, ...] | None) -> Node:
     """Each is the arguments of `Layers`."""
+    return kept(_node, first, last)
+
+
+def _node(first: tuple[Any, ...], last: tuple[Any, ...] | None) -> Node:
     return Node(Layers(*first), Layers(*last) if last else None)
 
 
@@ -140,11 +148,8 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, node: Node, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-        layers, wanted = node.first, ctx.needs_input_grad
+        ctx.node, layers, wanted = node, node.first, ctx.needs_input_grad
         used = weight if weight.dtype is layers.dtype else weight.to(layers.dtype)
-        if bias and bias[0].dtype is not layers.dtype:
-            bias = (bias[0].to(layers.dtype),)
-        ctx.node, ctx.weight_shape = node, weight.shape
         # Only what the backward pass reads is saved, so the rest may be freed, or changed in place.
         if not wanted[1]:
             ctx.save_for_backward(x if wanted[2] else None, None)
@@ -152,7 +157,10 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
             ctx.save_for_backward(x if wanted[2] else None, weight)
         else:
             ctx.save_for_backward(x if wanted[2] else None, weight, used)
-        return layers.forward(x, used, *bias)[0]
+        if not bias:
+            return (layers.forward.last(x, used) or layers.forward(x, used))[0]
+        added = bias[0] if bias[0].dtype is layers.dtype else bias[0].to(layers.dtype)
+        return (layers.forward.last(x, used, added) or layers.forward(x, used, added))[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -161,10 +169,9 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
             return None, *by_running_again(node, _plain_inputs(ctx, saved, upstream), upstream, wanted[1:])
         if not upstream.is_contiguous():  # a sum's has strides of 0, which would make each GEMM another, slow operation
             upstream = upstream.contiguous()
-        layers = node.first
         try:
-            of_x = layers.of_one_input(upstream, saved[-1])[0] if wanted[1] else None
-            of_weight = layers.of_weight(upstream, saved[0]) if wanted[2] else None
+            of_x = node.first.of_input(upstream, saved[-1]) if wanted[1] else None
+            of_weight = node.first.of_weight(upstream, saved[0]) if wanted[2] else None
         except GemmeryError as error:
             raise node.failure(error) from None
         if len(wanted) == 3:
@@ -174,8 +181,8 @@ class _Plain(torch.autograd.Function):  # type: ignore[misc]
 
 def _plain_inputs(ctx: Any, saved: Sequence[Any], upstream: Tensor) -> list[Tensor]:
     """Zeros stand for those that were not saved, since no gradient depends on them."""
-    depth = ctx.weight_shape[not ctx.node.first.fusion.transposed]
-    shapes = (*upstream.shape[:-1], depth), ctx.weight_shape, upstream.shape[-1:]
+    layers = ctx.node.first
+    shapes = (*upstream.shape[:-1], layers.shape[not layers.fusion.transposed]), layers.shape, upstream.shape[-1:]
     return [
         torch.zeros(shape, dtype=upstream.dtype, device=upstream.device, requires_grad=needed) if each is None else each
         for each, shape, needed in zip([*saved[:2], None], shapes, ctx.needs_input_grad[1:], strict=False)
@@ -185,14 +192,15 @@ def _plain_inputs(ctx: Any, saved: Sequence[Any], upstream: Tensor) -> list[Tens
 class _Activated(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, node: Node, x: Tensor, *parameters: Tensor) -> Tensor:
-        first, last, dtype = node.first, node.last, node.first.dtype
-        converted = [None if each.dtype is dtype else each.to(dtype) for each in parameters]
-        used = [given if each is None else each for each, given in zip(converted, parameters, strict=True)]
-        hidden, *products = first.forward(x, *used[: first.size])
-        ctx.node = node
-        read = not products or (last and ctx.needs_input_grad[2 + first.size])
-        ctx.save_for_backward(x, *parameters, *converted, hidden if read else None, *products)
-        return last.forward(hidden, *used[first.size :])[0] if last else hidden
+        first, last = node.first, node.last
+        used = in_type(parameters, first.dtype)
+        own, following = used[: first.size], used[first.size :]
+        hidden, *products = first.forward.last(x, *own) or first.forward(x, *own)
+        ctx.node, read = node, not products or (last and ctx.needs_input_grad[2 + first.size])
+        ctx.save_for_backward(
+            x, *parameters, hidden if read else None, *products, *(() if used is parameters else used)
+        )
+        return (last.forward.last(hidden, *following) or last.forward(hidden, *following))[0] if last else hidden
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -205,19 +213,39 @@ class _Activated(torch.autograd.Function):  # type: ignore[misc]
             raise node.failure(error) from None
 
 
+def in_type(parameters: tuple[Tensor, ...], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """The very tuple, if none has to be converted."""
+    for each in parameters:
+        if each.dtype is not dtype:
+            return tuple([one if one.dtype is dtype else one.to(dtype) for one in parameters])
+    return parameters
+
+
 def _gradients(node: Node, saved: Sequence[Any], upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    first, last, x = node.first, node.last, saved[0]
+    first, last, count, size = node.first, node.last, len(wanted), node.first.size
     assert node.derivative
-    (step, operands, results), count = node.derivative, len(wanted) - 1
-    used = [saved[1 + at] if saved[1 + count + at] is None else saved[1 + count + at] for at in range(count)]
-    hidden, *products = saved[1 + 2 * count :]
-    known = [hidden, *(products or [None] * first.count), *used[first.count : first.size]]
-    factors = [used[first.size]] if last else zero_factors(upstream, first.fusion.catalog, first.fusion.device)
-    outs = step(upstream, *factors, *[known[at] for at in operands])
-    sums = [outs[at] for at in results]
-    found = [first.of_input(sums, used) if wanted[0] else None]
-    found += first.of_parameters(sums, x, wanted[1 : 1 + first.size])
-    return found + (last.of_parameters([upstream], hidden, wanted[1 + first.size :]) if last else [])
+    step, operands, results = node.derivative
+    # The input, the parameters, the result, the products if any, and the parameters as converted if they were.
+    end = count + 1 + first.products
+    x, hidden, used = saved[0], saved[count], saved[end:] or saved[1:count]
+    known = hidden, *(saved[count + 1 : end] or [None] * first.count), *used[first.count : size]
+    factors = (used[size],) if last else zero_factors(upstream, first.fusion.catalog, first.fusion.device)
+    given = upstream, *factors, *map(known.__getitem__, operands)
+    outs = step.last(*given) or step(*given)
+    found: list[Any] = [None] * count
+    for at, result in enumerate(results):
+        own = outs[result]
+        if wanted[0]:
+            found[0] = first.of_input(own, used[at], found[0])
+        if wanted[1 + at]:
+            found[1 + at] = first.of_weight(own, x)
+        if first.count < size and wanted[1 + first.count + at]:
+            found[1 + first.count + at] = of_bias(own)
+    if last and wanted[1 + size]:
+        found[1 + size] = last.of_weight(upstream, hidden)
+    if last and last.size > 1 and wanted[-1]:
+        found[-1] = of_bias(upstream)
+    return found
 
 
 def by_running_again(

@@ -10,13 +10,25 @@ from weakref import WeakSet
 import torch
 from torch import compiler
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear, functional
 from torch.nn.modules import module as hooks
 from torch.utils._device import DeviceContext
 
+_linear = torch._C._nn.linear
 _top_saved_tensors_default_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 # The checkpoints that await their backward pass, each known by its hook, under what `watched` told their forward pass.
 _checkpoints: defaultdict[tuple[bool, bool], WeakSet[Any]] = defaultdict(WeakSet)
+
+
+def unpatched(kind: type[torch.nn.Module]) -> bool:
+    """Whether a library's class still has the `forward` that the library gave it."""
+    forward = kind.forward
+    return getattr(forward, "__module__", None) == kind.__module__ and not hasattr(forward, "__wrapped__")
+
+
+_own_forward = Linear.forward if unpatched(Linear) else None
 
 
 def watched() -> tuple[bool, bool]:
@@ -40,8 +52,8 @@ def watched() -> tuple[bool, bool]:
     return before[0] if len(before) == 1 else now
 
 
-def idle() -> bool:
-    """Whether nothing at all is watching, and no checkpoint is under way. It is the usual case, and quick to tell."""
+def calm() -> bool:
+    """Whether nothing at all is watching or patched, and no checkpoint is under way. It is quick to tell."""
     return not (
         is_dynamo_compiling()
         or _len_torch_function_stack()
@@ -54,6 +66,9 @@ def idle() -> bool:
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
+        or forward_ad._current_level >= 0
+        or functional.linear is not _linear
+        or Linear.forward is not _own_forward
     )
 
 

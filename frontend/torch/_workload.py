@@ -25,7 +25,7 @@ from gemmery.torch._decision import unhooked
 from gemmery.torch._dispatch import OPERATOR
 from gemmery.torch._experts.swapping import expert_problems, experts_in
 from gemmery.torch._fusion import Fusion, project
-from gemmery.torch._joining import joined_for
+from gemmery.torch._joining import Joined
 from gemmery.torch._layers import node_of, parameters_of, trained
 from gemmery.torch._models.modules import QuantizedWeight
 from gemmery.torch._models.workload import low_bit_problems
@@ -204,7 +204,7 @@ class _Rehearsal(NamedTuple):
                 if first:
                     results = node_of(first, last)(*tensors)
                 elif pair:
-                    results = joined_for(pair, None)(*tensors)
+                    results = Joined(pair, None)(*tensors)
                 else:
                     results = project([each.to(dtype) for each in tensors], layer.weights, fusion)
             if backward is not None:

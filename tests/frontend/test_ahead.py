@@ -15,7 +15,7 @@ from gemmery._calls.cache import forget_calls
 from gemmery._settings import Settings
 from gemmery.codegen.spec.bands import BANDS
 from gemmery.runtime.problem import request_of
-from support.idle_gpu import Compiler, IdleGpu, gated_mlp
+from support.idle_gpu import Compiler, IdleGpu, attention, gated_mlp
 
 torch = pytest.importorskip("torch")
 
@@ -71,9 +71,9 @@ print([name for name in sys.modules if name.startswith(("gemmery.codegen.kernels
     assert (int(loaded) > 0, generator) == (True, "[]")
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_each_pass_of_training_gets_its_kernels_in_one_step(steps, autocast):
-    model = gated_mlp(WIDTH).float() if autocast else gated_mlp(WIDTH)
+@pytest.mark.parametrize(("make", "autocast"), [(gated_mlp, False), (gated_mlp, True), (attention, True)])
+def test_each_pass_of_training_gets_its_kernels_in_one_step(steps, make, autocast):
+    model = make(WIDTH).float() if autocast else make(WIDTH)
     swap(model, m="1..140")
     steps.clear()
     for m in [140, *lengths(10, 140)[1:]]:

@@ -58,3 +58,18 @@ def gated_mlp(width: int) -> Any:
         setattr(made, name, torch.nn.utils.skip_init(torch.nn.Linear, *shape, bias=False, dtype=torch.bfloat16))
     made.act = torch.nn.SiLU()
     return made
+
+
+def attention(width: int) -> Any:
+    """Only its first three layers, whose weights are not initialised."""
+    import torch
+
+    class Attention(torch.nn.Module):
+        def forward(self, x: Any) -> Any:
+            q, k, v = self.q(x), self.k(x), self.v(x)
+            return q + torch.cat([k, v], -1)
+
+    made = Attention()
+    for name, size in {"q": width, "k": width // 2, "v": width // 2}.items():
+        setattr(made, name, torch.nn.utils.skip_init(torch.nn.Linear, width, size, bias=False, dtype=torch.bfloat16))
+    return made

@@ -15,12 +15,12 @@ def _decoder(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, wo
 TIED = {"tie_word_embeddings": True}
 SIZES: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama 8B": ("llama", _decoder(4096, 14336, 32, 32, 8, 128256)),
+    "Mistral 7B": ("mistral", _decoder(4096, 14336, 32, 32, 8, 32768, sliding_window=None)),
     "Qwen3 0.6B": ("qwen3", _decoder(1024, 3072, 28, 16, 8, 151936, head_dim=128, **TIED)),
     "Phi-3 3.8B": ("phi3", _decoder(3072, 8192, 32, 32, 32, 32064)),
     "Qwen2 1.5B": ("qwen2", _decoder(1536, 8960, 28, 12, 2, 151936, **TIED)),
     "Gemma 2B": ("gemma", _decoder(2048, 16384, 18, 8, 1, 256000, head_dim=256)),
     "GPT-2 0.8B": ("gpt2", {"n_embd": 1280, "n_layer": 36, "n_head": 20, "n_positions": 2048}),
-    "Mistral 7B": ("mistral", _decoder(4096, 14336, 32, 32, 8, 32768, sliding_window=None)),
     "Llama 1B": ("llama", _decoder(2048, 8192, 16, 32, 8, 128256, **TIED)),
 }
 _TINY = {

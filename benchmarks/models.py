@@ -1,10 +1,11 @@
 """`transformers` models after `gemmery.torch.swap`, over the unchanged ones in the same mode. Above 1, swap is faster.
 
-Both share their weights, and take turns. A time is the host's clock round a call and the GPU's work, and a ratio is of
-the medians. Lengths are drawn. Nothing is tuned, and the cache starts empty. Errors are against the same weights in
+Both share their weights and take turns, and a ratio is of their median times.
+Lengths are drawn. Nothing is tuned, and the cache starts empty. Errors are against the same weights in
 f32. Attention is PyTorch's own for both, not cuDNN's, which builds a plan for each new length.
 
-Parts that need a process of their own start at once, get ready, and wait for their turn to measure.
+Parts that need a process of their own start at once, get ready, and wait for their turn to measure. The last
+rows sum up the models. `backend.py` has the rows for `torch.compile(backend="gemmery")`.
 """
 
 import argparse
@@ -20,8 +21,10 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from operator import truediv
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,14 +33,20 @@ STARTED = time.monotonic()
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from architectures import SIZES, make, tokens, twin  # noqa: E402
+from model_steps import Step, backward, decoding, generation, medians, prefill, ratio, seconds  # noqa: E402
 
 import gemmery.torch  # noqa: E402
+from gemmery.torch._sites import swappable  # noqa: E402
+from gemmery.torch._workload import Workload  # noqa: E402
 
 MOST_ERROR = 1.25  # times the unchanged model's
 LARGEST = "Llama 8B"
 OWN_KERNELS = re.compile(r"gemm|reduce|copy|clear")
 VENDORS_GEMMS = re.compile(r"(?!.*(flash|fmha|attention)).*(nvjet|cublas|cutlass|xmma|gemm|gemv|Cijk)", re.IGNORECASE)
-Step = Callable[[], Any]
+TRAINED = "Llama 1B", "Qwen3 0.6B", "Qwen2 1.5B", "GPT-2 0.8B", "Gemma 2B", "Phi-3 3.8B"
+MOST_TRAINED_IN_F32 = 2e9  # parameters, each of which then takes 16 bytes
+_figures: dict[str, dict[str, list[float]]] = {}  # by work, then by model
+_builds: list[int] = []
 
 
 class Scale(NamedTuple):
@@ -54,7 +63,7 @@ class Scale(NamedTuple):
 
 SCALES = {
     "full": Scale("cuda", 7, (1, 4, 16, 32), 64, 24, 2048, 100, 32, True),
-    "quick": Scale("cuda", 3, (1, 32), 12, 6, 2048, 100, 4, False),
+    "quick": Scale("cuda", 3, (1, 32), 8, 6, 2048, 100, 4, False),
     "tiny": Scale("cpu", 1, (2,), 2, 2, 16, 2, 1, False),
 }
 
@@ -70,27 +79,6 @@ def attempt(measure: Callable[[], object]) -> bool:
     except Exception:
         traceback.print_exc()
         return False
-
-
-def seconds(step: Step) -> float:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else int
-    wait()
-    start = time.perf_counter()
-    step()
-    wait()
-    return time.perf_counter() - start
-
-
-def medians(steps: Sequence[Step], rounds: int, warm_ups: int = 1) -> list[float]:
-    times: list[list[float]] = [[] for _ in steps]
-    for turn in range(warm_ups + rounds):
-        for at in list(range(len(steps)))[:: -1 if turn % 2 else 1]:
-            times[at].append(seconds(steps[at]))
-    return [statistics.median(own[warm_ups:]) for own in times]
-
-
-def ratio(theirs: float, ours: float) -> str:
-    return f"{theirs / ours:6.3f}   {ours * 1e3:.2f} ms, unchanged {theirs * 1e3:.2f}"
 
 
 def drawn(subject: str, count: int, least: int, most: int) -> list[int]:
@@ -109,43 +97,71 @@ def accurate(name: str, work: str, exact: Sequence[Any], theirs: Sequence[Any], 
     return own <= MOST_ERROR * peer
 
 
+def figure(work: str, name: str, value: float) -> None:
+    _figures.setdefault(work, {}).setdefault(name, []).append(value)
+
+
+def summary() -> None:
+    """A model's figure is the geometric mean of its cases."""
+    for work, models in _figures.items():
+        each = {name: statistics.geometric_mean(values) for name, values in models.items()}
+        worst = min(each, key=each.__getitem__)
+        mean = statistics.geometric_mean(each.values())
+        row(f"{len(each)} models", work, f"{mean:6.3f}   the worst is {worst}, at {each[worst]:.3f}")
+
+
 def kernels_built() -> int:
-    return len(list(Path(os.environ["GEMMERY_CACHE"]).glob("objects/*.json")))
+    """By this process."""
+    return sum(_builds)
 
 
-def generation(model: Any, batch: int, length: int, count: int) -> Step:
-    prompt = tokens(model, batch, length)
-    options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-    return partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options)
+def counted(build: Callable[..., Any], instances: Sequence[Any], *others: Any, **named: Any) -> Any:
+    _builds.append(len(instances))
+    return build(instances, *others, **named)
 
 
-def prefill(model: Any, length: int) -> Step:
-    return partial(model, tokens(model, 1, length), logits_to_keep=1)
+class Lengths(NamedTuple):
+    prompts: dict[int, int]  # for `generate`, by batch
+    prefills: list[int]
+    trained: int  # of each of 4 sequences
+    rows: list[int]  # all that inference multiplies
+
+    @staticmethod
+    def of(name: str, scale: Scale) -> "Lengths":
+        prompts = dict(zip(scale.batches, drawn(name, len(scale.batches), 4, scale.longest // 4), strict=True))
+        prefills = sorted(set(drawn(f"{name} prefill", scale.prompts, scale.longest // 16, scale.longest - 1)))
+        (trained,) = drawn(f"{name} training", 1, scale.longest // 4, scale.longest // 2)
+        rows = [1, *prompts, *(batch * length for batch, length in prompts.items()), *prefills, scale.longest]
+        return Lengths(prompts, prefills, trained, rows)
+
+
+def cold(scale: Scale) -> bool:
+    model = make(LARGEST, scale.device)
+    taken = seconds(partial(gemmery.torch.swap, model))
+    row(LARGEST, "swap with an empty cache", f"{taken:.1f} s, {kernels_built()} kernels compiled")
+    return True
 
 
 @torch.no_grad()
 def eager(name: str, scale: Scale) -> bool:
     models = (theirs := make(name, scale.device)), (ours := twin(theirs))
-    prompts = dict(zip(scale.batches, drawn(name, len(scale.batches), 4, scale.longest // 4), strict=True))
-    lengths = sorted(set(drawn(f"{name} prefill", scale.prompts, scale.longest // 16, scale.longest - 1)))
-    seen = [1, *prompts, *(batch * length for batch, length in prompts.items()), *lengths, scale.longest]
-    any_m, before = scale.any_m or name == LARGEST, kernels_built()
-    start = time.perf_counter()
-    share = gemmery.torch.swap(ours, m=None if any_m else seen).share
-    taken, built = time.perf_counter() - start, kernels_built() - before
-    row(name, "swap" + ", any M" * any_m, f"{taken:.1f} s, {built} kernels compiled, {share:.0%} of the weights")
+    (prompts, lengths, _, seen), any_m = Lengths.of(name, scale), scale.any_m or name == LARGEST
+    row(name, "swap", f"{gemmery.torch.swap(ours, m=None if any_m else seen).share:.0%} of the weights")
 
     def generate(batch: int, length: int) -> None:
-        times = medians([generation(model, batch, length, scale.new_tokens) for model in models], scale.rounds)
+        medians([generation(model, batch, length, 2) for model in models], 1, 0)
+        times = medians([generation(model, batch, length, scale.new_tokens) for model in models], scale.rounds, 0)
         row(name, f"generate, batch {batch}, {length} + {scale.new_tokens} tokens", ratio(*times))
+        figure("generate", name, times[0] / times[1])
 
     def prefills() -> None:
         medians([prefill(model, scale.longest) for model in models], 1, 0)  # so that the allocator has grown
-        for label, rounds in (("each seen for the first time", 1), ("seen before", scale.rounds)):
-            times = [medians([prefill(model, length) for model in models], rounds, 0) for length in lengths]
-            ratios = [peer / own for peer, own in times]
+        for label, rounds in (("each seen for the first time", 1), ("seen before", scale.rounds - 1)):
+            steps = [[prefill(model, length) for model in models] for length in lengths]
+            ratios = [truediv(*medians(own, max(rounds, 1), 0, at)) for at, own in enumerate(steps)]
             spread = " ".join(f"{length}: {each:.2f}" for length, each in zip(lengths, ratios, strict=True))
-            row(name, f"prefill, {label}", f"{statistics.geometric_mean(ratios):6.3f}   {spread}")
+            row(name, f"prefill, {label}", f"{(mean := statistics.geometric_mean(ratios)):6.3f}   {spread}")
+            figure(f"prefill, {label}", name, mean)
 
     def stalls() -> bool:
         before, new = kernels_built(), set(drawn(f"{name} stalls", 4 * scale.lengths, 1, scale.longest)) - set(seen)
@@ -156,87 +172,101 @@ def eager(name: str, scale: Scale) -> bool:
         return not built or scale.device == "cpu"  # nothing is compiled ahead for the simulator
 
     def error() -> bool:
-        logits = [[model(tokens(model, 1, lengths[0]))[0]] for model in (copy.deepcopy(theirs).float(), *models)]
+        logits = [[model(tokens(model, 1, lengths[0]))[0]] for model in (in_f32(theirs), *models)]
         return accurate(name, "error of the logits", *logits)
 
     parts = [*(partial(generate, *each) for each in prompts.items()), prefills, *[stalls] * any_m, error]
     return sum(map(attempt, parts)) == len(parts)
 
 
-def trainee(name: str, scale: Scale, autocast: bool, lora: bool) -> Any:
-    model = make(name, scale.device).to(torch.float32 if autocast else torch.bfloat16).train()
-    if not lora:
-        return model
+def in_f32(model: Any) -> Any:
+    wide = {id(one): torch.nn.Parameter(one.detach().float(), one.requires_grad) for one in model.parameters()}
+    return copy.deepcopy(model, wide).float()
+
+
+def trainees(model: Any) -> Iterator[tuple[Any, bool, bool]]:
+    """The model, changed in place: with and without autocast, where the weights are f32, and peft's default LoRA."""
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=16, init_lora_weights=False))
+    model = model.to(torch.bfloat16).train()
+    yield model, False, False
+    if sum(each.numel() for each in model.parameters()) <= MOST_TRAINED_IN_F32:
+        yield model.float(), True, False
+    model = peft.get_peft_model(model.to(torch.bfloat16), peft.LoraConfig(r=16, init_lora_weights=False))
+    yield model, False, True
+    yield model.float(), True, True
 
 
-def backward(model: Any, batch: Any, autocast: bool) -> None:
-    with torch.autocast(batch.device.type, torch.bfloat16, autocast):
-        loss = model(batch, labels=batch, use_cache=False).loss
-    loss.backward()
+def gradients(model: Any, batch: Any, autocast: bool) -> list[Any]:
+    backward(model, batch, autocast)
+    found = [each.grad for each in model.parameters() if each.grad is not None]
+    model.zero_grad()
+    return found
 
 
-def training(name: str, autocast: bool, lora: bool, scale: Scale) -> bool:
-    """Forward, backward and AdamW, on 4 sequences. Under autocast the weights are f32. LoRA adapts peft's default."""
-    models = (theirs := trainee(name, scale, autocast, lora)), (ours := twin(theirs))
-    (length,) = drawn(f"{name} training", 1, scale.longest // 4, scale.longest // 2)
-    batch, work = tokens(theirs, 4, length), f"training, 4 x {length}{', autocast' * autocast}{', LoRA' * lora}"
-    gemmery.torch.swap(ours, m=None if scale.any_m else 4 * length)
-    optimiser = torch.optim.AdamW([each for each in theirs.parameters() if each.requires_grad], 0.0, fused=True)
+def training(name: str, scale: Scale) -> bool:
+    """Forward, backward and AdamW, on 4 sequences."""
+    length, exact = Lengths.of(name, scale).trained, list[Any]()
 
-    def step(model: Any) -> None:
-        backward(model, batch, autocast)
-        optimiser.step()
-        optimiser.zero_grad()
+    def measure(theirs: Any, autocast: bool, lora: bool) -> bool:
+        models, batch = (theirs, ours := twin(theirs)), tokens(theirs, 4, length)
+        mode = ", autocast" * autocast + ", LoRA" * lora
+        gemmery.torch.swap(ours, m=None if scale.any_m else 4 * length)
+        if not autocast:  # the next weights have the same values
+            exact.clear()
+            (wide := in_f32(theirs)).gradient_checkpointing_enable()
+            exact.extend(gradients(wide, batch, False))
+            del wide
+        right = accurate(name, "error of the gradients", exact, *(gradients(one, batch, autocast) for one in models))
+        optimiser = torch.optim.AdamW([each for each in theirs.parameters() if each.requires_grad], 0.0, fused=True)
 
-    def gradients(model: Any, autocast: bool) -> list[Any]:
-        backward(model, batch, autocast)
-        found = [each.grad for each in model.parameters() if each.grad is not None]
-        model.zero_grad()
-        return found
+        def step(model: Any) -> None:
+            backward(model, batch, autocast)
+            optimiser.step()
+            optimiser.zero_grad()
 
-    row(name, work, ratio(*medians([partial(step, model) for model in models], scale.rounds)))
-    optimiser.state.clear()
-    exact = gradients(copy.deepcopy(theirs).float(), False)
-    return accurate(name, "error of the gradients", exact, *(gradients(model, autocast) for model in models))
+        step(ours)  # which makes the optimiser's state
+        times = medians([partial(step, model) for model in models], scale.rounds, 0)
+        row(name, f"training, 4 x {length}{mode}", ratio(*times))
+        figure(f"training{mode}", name, times[0] / times[1])
+        return right
+
+    return all([attempt(partial(measure, *each)) for each in trainees(make(name, scale.device))])  # noqa: C419
 
 
-def decoding(model: Any, mode: str, context: int) -> Step:
-    """The token that fills a static cache. The earlier keys and values are random."""
-    config, cache = model.config, transformers.StaticCache(config=model.config, max_cache_len=context)
-    for layer in range(config.num_hidden_layers):
-        shape = 2, 1, config.num_key_value_heads, context - 1, config.head_dim
-        cache.update(*torch.randn(shape, device=model.device, dtype=model.dtype), layer)
-    token, position = tokens(model, 1, 1), torch.full((1, 1), context - 1, device=model.device)
-    lengths = [layer.cumulative_length for layer in cache.layers]
-    compiled = torch.compile(model, mode=mode, fullgraph=True, dynamic=False)
+def build(at: int, scale: Scale, wait: Step) -> bool:
+    """Fills the cache with what later parts would wait for, while earlier ones are timed. It launches nothing."""
 
-    def steps() -> None:
-        for _ in range(1 if token.is_cpu else 20):
-            compiled(token, position_ids=position, past_key_values=cache)
-            torch._foreach_sub_(lengths, 1)  # so that the next step writes the same place
+    def prepare(model: Any, rows: Sequence[int], trains: bool, autocast: bool) -> None:
+        sites, gpu = list(swappable(model)), torch.device(scale.device, 0)
+        workload, dtypes = Workload(sites, rows, False), {site.layers[0].weight.dtype for site in sites}
+        for dtype in dtypes:
+            workload.prepare(gpu, dtype, "inference")
+        with torch.autocast(scale.device, torch.bfloat16, autocast):
+            for dtype, stage in product([torch.bfloat16] if autocast else dtypes, ("forward", "backward") * trains):
+                workload.prepare(gpu, dtype, stage)
 
-    return steps
+    names, cores = list(SIZES)[1 + at :: len(BUILDERS)], sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[1 + at :: 1 + len(BUILDERS)] or cores)  # one share is left for the timings
+    models = {name: make(name, "meta") for name in names}
+    wait()
+    for name, model in models.items():
+        prepare(model, Lengths.of(name, scale).rows, False, False)
+    for name in filter(TRAINED.__contains__, names):
+        for model, autocast, _ in trainees(models[name]):
+            prepare(model, [4 * Lengths.of(name, scale).trained], True, autocast)
+    return True
 
 
 @torch.no_grad()
-def compiled(scale: Scale, wait: Step) -> bool:
+def compiled(mode: str, scale: Scale, wait: Step) -> bool:
     models = (theirs := make(LARGEST, scale.device, scale.layers).model), twin(theirs)
     gemmery.torch.swap(models[1], m=1)
-    ready = {}
-
-    def prepare(mode: str) -> None:
-        medians(steps := [decoding(model, mode, scale.longest // 4) for model in models], 1)
-        ready[mode] = steps
-
-    prepared = [attempt(partial(prepare, mode)) for mode in ("default", "reduce-overhead")]
+    medians(steps := [decoding(model, mode, scale.longest // 4) for model in models], 1)
     wait()
-    for mode, steps in ready.items():
-        times = medians(steps, 3 * scale.rounds)
-        row(LARGEST, f"compiled, {mode}, {scale.layers} layers", ratio(*times) + ", for 20 decode steps")
-    return all(prepared)
+    times = medians(steps, 3 * scale.rounds)
+    row(LARGEST, f"compiled, {mode}, {scale.layers} layers", ratio(*times) + ", for 20 decode steps")
+    return True
 
 
 def profile(name: str, work: str, step: Step) -> bool:
@@ -267,35 +297,29 @@ def warm(scale: Scale, wait: Step) -> bool:
     for name in list(SIZES)[1:] if scale.any_m else ():
         gemmery.torch.swap(model := make(name, scale.device))
         right &= profile(name, "generate", generation(model, 1, length, 2))
-    if scale.any_m:
-        right &= profile(name, "training", partial(backward, model.train(), tokens(model, 4, length), False))
-    return right
+    batch = tokens(model := make(TRAINED[0], scale.device).train(), 4, Lengths.of(TRAINED[0], scale).trained)
+    gemmery.torch.swap(model, m=batch.numel())
+    return profile(TRAINED[0], "training", partial(backward, model, batch, False)) and right
 
 
 def slug(text: str) -> str:
     return text.lower().replace(" ", "-")
 
 
-def trained(name: str, autocast: bool, lora: bool) -> dict[str, Callable[[Scale], bool]]:
-    label = f"train-{slug(name)}{'-autocast' * autocast}{'-lora' * lora}"
-    return {label: partial(training, name, autocast, lora)}
-
-
-APART = {"warm": warm, "compiled": compiled}
-_EAGER = [{slug(name): partial(eager, name)} for name in SIZES]
-_TRAINED = [
-    trained(name, autocast, lora)
-    for name in ("Llama 1B", "Qwen3 0.6B", "Qwen2 1.5B", "GPT-2 0.8B")
-    for autocast, lora in ((False, False), (False, True), (True, False), (True, True))
-]
-# The most telling first, since a run may be cut short.
-_ORDER = (*_EAGER[:2], _TRAINED[0], APART, *_TRAINED[1:3], *_EAGER[2:], *_TRAINED[3:])
-PARTS: dict[str, Any] = {label: part for each in _ORDER for label, part in each.items()}
+# Each of these waits in a process of its own until its turn, or if it builds, until the cold swap is over.
+APART = {"warm": warm, **{f"compiled-{mode}": partial(compiled, mode) for mode in ("default", "reduce-overhead")}}
+BUILDERS = {f"build-{at}": partial(build, at) for at in range(3)}
+PARTS: dict[str, Any] = {
+    "cold": cold,
+    **{slug(name): partial(eager, name) for name in SIZES},
+    **APART,
+    **{f"train-{slug(name)}": partial(training, name) for name in TRAINED},
+}
 
 
 def start(label: str, arguments: argparse.Namespace) -> subprocess.Popen[bytes]:
-    """The compiled part has a cache of its own, so that it does not warm the one that is measured."""
-    cache = Path(os.environ["GEMMERY_CACHE"], *["compiled"] * (label == "compiled"))
+    """The compiled parts have a cache of their own, so that they do not warm the one that is measured."""
+    cache = Path(os.environ["GEMMERY_CACHE"], *["compiled"] * label.startswith("compiled"))
     command = [sys.executable, __file__, f"--{arguments.scale}", f"--seed={arguments.seed}", f"--cache={cache}"]
     return subprocess.Popen([*command, "--child", label], stdin=subprocess.PIPE)
 
@@ -310,11 +334,16 @@ def main(arguments: argparse.Namespace) -> list[str]:
     scale, labels = SCALES[arguments.scale], arguments.only or list(PARTS)
     torch.backends.cuda.enable_cudnn_sdp(False)
     if arguments.child:
-        return [] if attempt(partial(APART[labels[0]], scale, sys.stdin.readline)) else labels
-    children = {label: start(label, arguments) for label in labels if label in APART}
+        return [] if attempt(partial((APART | BUILDERS)[labels[0]], scale, sys.stdin.readline)) else labels
+    builders = BUILDERS if "cold" in labels and not scale.any_m else {}
+    children = {label: start(label, arguments) for label in (*labels, *builders) if label in APART or label in builders}
+    from gemmery._calls import on_demand  # only here, since the warm part shows that it needs no generator
+
+    on_demand.build_instances = partial(counted, on_demand.build_instances)
     machine = "the simulator" if scale.device == "cpu" else torch.cuda.get_device_name()
     print(f"{machine}, torch {torch.__version__}, transformers {transformers.__version__}, seed {arguments.seed}")
-    failed, limit = [], arguments.seconds or (100 if arguments.scale == "quick" else 86400)
+    failed, limit = [], arguments.seconds or (130 if arguments.scale == "quick" else 86400)
+    gc.freeze()  # or a collection of all that was imported would land in some timing
     try:
         for label in labels:
             if (left := limit - (time.monotonic() - STARTED)) < 3:
@@ -322,11 +351,14 @@ def main(arguments: argparse.Namespace) -> list[str]:
                 break
             part = partial(finish, children[label], left) if label in children else partial(PARTS[label], scale)
             failed += [] if attempt(part) else [label]
+            for builder in builders if label == "cold" else ():
+                children[builder].stdin.close()
             gc.collect()
             torch.cuda.empty_cache()
     finally:
         for child in children.values():
             child.kill()
+    summary()
     return failed
 
 
@@ -335,7 +367,7 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", help=f"of {', '.join(PARTS)}; all if none is named")
     for size, text in (
         ("full", "the default"),
-        ("quick", "few rounds, and only the parts that start within 100 seconds"),
+        ("quick", "few rounds, and kernels built ahead for just the drawn lengths: about two minutes on 16 cores"),
         ("tiny", "small models in the simulator, whose times mean nothing"),
     ):
         parser.add_argument(f"--{size}", dest="scale", action="store_const", const=size, default="full", help=text)
@@ -344,7 +376,7 @@ if __name__ == "__main__":
     parser.add_argument("--cache", help="a cache to use and keep, in place of an empty one")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if unknown := set(given.only) - set(PARTS):
+    if unknown := set(given.only) - {*PARTS, *BUILDERS}:
         parser.error(f"no part is called {' or '.join(unknown)}")
     with tempfile.TemporaryDirectory() as empty:
         os.environ |= {"GEMMERY_CACHE": given.cache or empty, "MODELS_SEED": given.seed}

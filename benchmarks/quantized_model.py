@@ -10,7 +10,7 @@ import sys
 
 import torch
 from architectures import make
-from models import decoding, medians, ratio
+from model_steps import decoding, medians, ratio
 
 import gemmery.torch
 

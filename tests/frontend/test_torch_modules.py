@@ -336,7 +336,7 @@ def test_the_blocks_of_transformers_are_recognised(name, ours):
 @pytest.mark.sweep
 def test_whole_models_keep_their_outputs_and_gradients():
     pytest.importorskip("transformers")
-    parts = "llama-8b", "phi-3-3.8b", "gpt-2-0.8b", "train-llama-1b", "train-gpt-2-0.8b-autocast"
+    parts = "llama-8b", "phi-3-3.8b", "gpt-2-0.8b", "train-llama-1b", "train-gpt-2-0.8b"
     subprocess.run([sys.executable, ROOT / "benchmarks" / "models.py", "--tiny", *parts], check=True)
 
 

@@ -78,7 +78,7 @@ def _block_sites(name: str, module: nn.Module) -> Iterator[Site]:
         if not leave_the_input(module, pattern.between):
             continue
         if type(layers[0]) is QuantizedLinear:
-            if not pattern.activation or not layers[0].joins(layers[-1], pattern.gate_half is not None):
+            if not layers[0].joins(layers[-1], pattern.gate_half is not None):
                 continue
         elif pattern.gate_half is not None and layers[0].weight.shape[is_transposed(layers[0])] % 2:
             continue

@@ -8,6 +8,8 @@ import pytest
 
 import gemmery
 from gemmery import GemmeryError
+from gemmery._calls.cache import forget_calls
+from support.rigs import watch_launches
 
 torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
@@ -56,6 +58,29 @@ def test_weights_are_freed_and_the_gate_is_fused(x):
     assert (layer.matrix.dequantize() - before).abs().max() <= before.abs().max() / 7
     assert sum(each.nbytes for each in model.state_dict().values()) < 0.27 * 2 * (2 * 128 + 64) * 256
     assert_near(model(x), expected(model, x))
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@torch.no_grad()
+def test_two_layers_on_one_input_take_one_launch_and_follow_their_arrays(on, x, monkeypatch):
+    class Pair(Gated):
+        def forward(self, x):
+            return self.gate(x), self.up(x)
+
+    torch.manual_seed(0)
+    model, x, launches = Pair().to(on, torch.bfloat16), x.to(on), watch_launches(monkeypatch)
+    gemmery.torch.swap(model, quantize="i4/128", m=6)
+    for factor in 1, 3:
+        exact = [x.double() @ layer.matrix.dequantize().double().T for layer in (model.gate, model.up)]
+        model.up.scales = model.up.scales * -(2**factor)
+        first, second = model(x)
+        assert_near(first, exact[0])
+        assert_near(second, exact[1] * -(2**factor))
+    assert launches == ["acc0, acc1"] * 2
+    old = weakref.ref(model.up.data)
+    model.to("meta")
+    assert old() is None
+    forget_calls()
 
 
 def test_it_saves_and_loads_and_its_codes_survive_a_change_of_type(x):

@@ -1,11 +1,14 @@
 """The modules that hold low-bit weights. torch.compile traces their `forward`s."""
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import is_, itemgetter
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from gemmery._calls.gemm import gemm as bare_gemm
 from gemmery._checkpoints.files import experts_per_token
 from gemmery._experts.arguments import hidden_type
 from gemmery._quantized.matrix import Quantized
@@ -20,8 +23,10 @@ from gemmery.torch._experts import moe
 from gemmery.torch._functional import gemm
 from gemmery.torch._fusion import formula
 from gemmery.torch._low_bit import quantize
+from gemmery.torch._watchers import calm
 
 _EXACT = (*Parts._fields, "input_scale")  # buffers that a change of the model's type must not round
+_PARTS = itemgetter(*Parts._fields)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
@@ -42,6 +47,7 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
     format: str
     activations: str | None
     catalog: str | None = None
+    _checked: Quantized | None = None
     _fusion = None  # as a layer that `swap` has not taken
 
     def hold(self, matrix: Quantized, bias: Tensor | None, dtype: torch.dtype, activations: Activations | None) -> Self:
@@ -55,7 +61,13 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
 
     @property
     def matrix(self) -> Quantized:
-        return Quantized(self.format, self.data, self.scales, self.zeros, self.tensor_scale)
+        if is_dynamo_compiling():
+            return Quantized(self.format, self.data, self.scales, self.zeros, self.tensor_scale)
+        # Checking the arrays takes longer than a launch, so it is done only when one has been replaced.
+        parts, known = _PARTS(self._buffers), self._checked
+        if known is None or not all(map(is_, parts, known._parts)):
+            known = self._checked = Quantized(self.format, *parts)
+        return known
 
     @property
     def stored(self) -> Format:
@@ -77,6 +89,7 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`to(dtype)` and `half()` leave integers alone."""
+        self._checked = None  # or it would keep the old arrays alive
         exact = {name: array for name in _EXACT if (array := self._buffers[name]) is not None}
         dtypes = {name: array.dtype for name, array in exact.items()}
         self._buffers.update({name: array.view(_BITS[array.element_size()]) for name, array in exact.items()})
@@ -107,43 +120,53 @@ class QuantizedLinear(QuantizedWeight):
     fuses = True  # unless its catalog lacks the operation
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.data.dim() == 2:
-            return self._product(input, [self.matrix], [self.bias], None)
+        if (matrix := self.matrix).ndim == 2:
+            return self._product(input, [matrix], [self.bias], None)[0]
         x = input.reshape(-1, *input.shape[-2:]).transpose(0, 1)
-        y = gemm(self.taken(x), self.matrix.mT, out_dtype=x.dtype, catalog=self.catalog).transpose(0, 1)
+        y = gemm(self.taken(x), matrix.mT, out_dtype=x.dtype, catalog=self.catalog).transpose(0, 1)
         return y.reshape(*input.shape[:-1], -1)
 
-    def _product(self, x: Tensor, matrices: Sequence[Quantized], biases: Sequence[Any], activation: str | None) -> Any:
+    def _product(
+        self, x: Tensor, matrices: Sequence[Quantized], biases: Sequence[Any], activation: str | None
+    ) -> Sequence[Tensor]:
         epilogue, names = formula(activation, len(matrices), biases[0] is not None)
+        b = matrices[0].mT if len(matrices) == 1 else (matrices[0].mT, matrices[1].mT)
+        if self.activations is None and _is_usual(x):
+            operands = dict(zip(names.split(), biases, strict=True)) if names else None
+            y = bare_gemm(x, b, epilogue=epilogue, operands=operands, out_dtype=x.dtype, catalog=self.catalog)
+            return y if type(y) is tuple else (y,)
         rows, *biases = autocast([x.reshape(-1, x.shape[-1]).contiguous(), *biases[: len(names.split())]])
         y = gemm(
             self.taken(rows),
-            matrices[0].mT if len(matrices) == 1 else (matrices[0].mT, matrices[1].mT),
+            b,
             epilogue=epilogue,
             operands=dict(zip(names.split(), biases, strict=True)) or None,
             out_dtype=rows.dtype,
             recompute=True,
             catalog=self.catalog,
         )
-        return y.view(*x.shape[:-1], y.shape[-1])
+        return [each.view(*x.shape[:-1], each.shape[-1]) for each in (y if isinstance(y, tuple) else (y,))]
 
     def joins(self, other: Any, halved: bool) -> bool:
-        """Whether one GEMM can take both, or both halves of this one, and an activation."""
-        if type(other) is not QuantizedLinear or self.data.dim() != 2:
+        """Whether one GEMM can take both, or both halves of this one."""
+        if type(other) is not QuantizedLinear or (matrix := self.matrix).ndim != 2:
             return False
         if halved and self.out_features % (256 if "x128" in self.format else 2):
             return False
-        return other is self or (self.input_scale is None and self._form() == other._form())
+        if other is self:
+            return True
+        calibrated = self._buffers["input_scale"] is not None or other._buffers["input_scale"] is not None
+        return not calibrated and self._form(matrix) == other._form(other.matrix)
 
-    def _form(self) -> tuple[object, ...]:
-        arrays = self.data.shape, self.scales.dtype, self.zeros is None, self.bias is None, self.input_scale is None
-        return self.format, self.activations, *arrays
+    def _form(self, matrix: Quantized) -> tuple[object, ...]:
+        _, scales, zeros, _ = matrix._parts
+        return self.format, self.activations, matrix.shape, scales.dtype, zeros is None, self.bias is None
 
     def activated(
         self, x: Any, layers: Sequence[Any], activation: str | None, gate_half: int | None
-    ) -> list[Tensor] | None:
+    ) -> Sequence[Tensor] | None:
         """What `fused` gives for layers of which this is the first."""
-        if activation is None or not self.fuses or not self.joins(layers[-1], gate_half is not None):
+        if not self.fuses or not self.joins(layers[-1], gate_half is not None):
             return None
         matrices, biases = [each.matrix for each in layers], [each.bias for each in layers]
         if gate_half is not None:
@@ -151,7 +174,7 @@ class QuantizedLinear(QuantizedWeight):
             cuts = [slice(None, half), slice(half, None)][:: -1 if gate_half else 1]
             matrices = [self._rows(cut) for cut in cuts]
             biases = [None if self.bias is None else self.bias[cut] for cut in cuts]
-        return [self._product(x, matrices, biases, activation)]
+        return self._product(x, matrices, biases, activation)
 
     def _rows(self, cut: slice) -> Quantized:
         def own(array: Any) -> Any:
@@ -166,6 +189,13 @@ class QuantizedLinear(QuantizedWeight):
             m, n, self.in_features, dtype=self.types(dtype), epilogue=epilogue, out_dtype=dtype,
             operands=dict.fromkeys(names.split(), f"{dtype}[n]"), batch=self.data.shape[:-2].numel(), **place,
         )  # fmt: skip
+
+
+def _is_usual(x: Any) -> bool:
+    """Whether PyTorch has nothing to record, convert or see, and the input is a matrix of rows as it stands."""
+    if not calm() or torch.is_grad_enabled() or type(x) is not Tensor or not (x.is_cuda or x.is_cpu):
+        return False
+    return x.dim() > 1 and x.is_contiguous() and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 class QuantizedExperts(nn.Module):  # type: ignore[misc]

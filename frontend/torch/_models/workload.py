@@ -45,7 +45,8 @@ def low_bit_problems(
     experts = [module for module in model.modules() if isinstance(module, QuantizedExperts)]
     if training and (sites or experts):
         raise GemmeryError("the backward pass through low-bit weights is not listed; let it compile on demand")
-    absorbed = {layer for site in sites for layer in site.layers if layer is not site.module}
+    # Layers with no activation are joined only while gradients are off.
+    absorbed = {layer for site in sites if site.activation for layer in site.layers}
     # A model has many blocks, but few that differ.
     alike = {
         (site.layers[0].extra_repr(), site.layers[0].weight.dtype, site.activation, site.products, site.gate_half): site

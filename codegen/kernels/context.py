@@ -66,6 +66,7 @@ def shared_context(geometry: Geometry, launch: Launch) -> dict[str, object]:
         "loads_early": False,
         "filled_in": None,  # the epilogue's operands that the store fetches itself, if it is one that can
         "counts_groups": False,
+        "lists_few": False,
         "numbers_live_rows": numbers_live_rows(geometry),
         "steps": [step.kernel for step in launch.steps],
         "unit_axes": {name: unit_axis(geometry, name) for name in operation.tensors},

@@ -98,6 +98,7 @@ class Geometry:
     flipped: bool = False  # whether sums are transposed on their way to the epilogue, whose rows are then the columns
     holds_rows: bool = False  # whether the main kernel holds whole rows, and so can apply a norm itself
     defers_store: bool = False  # whether results wait in registers, and leave during the next tile's main loop
+    elastic: bool = False  # whether a packed group's rows are dealt evenly among its tiles, which take no more
 
     @property
     def bounds_tiles(self) -> bool:

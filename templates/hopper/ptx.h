@@ -7,7 +7,8 @@ struct Source {
   int row, matrix;
   u64 policy;
   int rows;               // of the tile that exist
-  const TensorMap* edge;  // a map whose box is just the rows that the tensor's last box has
+  const TensorMap* edge;  // a map whose box is just the rows that the tensor's last box has, or else one grain
+  int depth;              // of a group along K, which starts at `matrix`
 };
 // Rows that no other tile reads are `streamed`: L2 drops them before anything else. The others get no priority at all,
 // for with `evict_normal`, blocks that read the same rows at the same time take up to twice as long.

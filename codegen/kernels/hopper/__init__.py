@@ -9,6 +9,7 @@ HOPPER = Kernel(
     instructions=("wgmma",),
     forms=BASIC_FORMS | INDEXED_FORMS | {Form(Role.ZEROS)},
     least_bits=4,
+    ragged=("m", "k"),
     undecoded=decoding.undecoded,
     low_bit_space=decoding.space_of,
     fit=fit.fit,

@@ -9,7 +9,8 @@ from gemmery.codegen.kernels.context import side_context
 from gemmery.codegen.kernels.hopper.copies import COPY_CHUNKS, COPY_THREADS, GATHER_THREADS, copied_matrices
 from gemmery.codegen.kernels.hopper.decoding import Grids
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
-from gemmery.codegen.kernels.hopper.fit_memory import COUNTED_GROUPS, counts_groups, scale_bytes
+from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
+from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, GRAIN, TALL_BOX, counts_groups
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
 from gemmery.codegen.spec.axes import STREAMING_BYTES, STREAMING_ROWS
 from gemmery.codegen.spec.tensors import Role
@@ -17,6 +18,7 @@ from gemmery.codegen.spec.tensors import Role
 
 def context(geometry: Hopper) -> dict[str, object]:
     operation, element, copied = geometry.operation, geometry.instruction.a.dtype, copied_matrices(geometry.choices)
+    narrows = geometry.elastic and _consumer(geometry) == "streaming"
     # After the operands come their signs, for floats, and for 16-bit ones in shared memory whether to transpose them.
     immediates = [] if element.is_integer else [1, 1]
     if element.bits == 16:
@@ -31,12 +33,13 @@ def context(geometry: Hopper) -> dict[str, object]:
         "copied": copied,
         "other_views": ["views/panel.j2"] * bool(copied),
         "counts_groups": counts_groups(geometry.choices),
+        "lists_few": geometry.picks_rows and operation.groups.sorts,
         "consumer": _consumer(geometry),
         "grids": Grids.of(operation, geometry.depth) if geometry.chunk else None,
-        # In a list of groups, a piece of work may have no steps.
-        "keeps_sums": geometry.defers_store and not operation.groups.listed,
+        # Where groups differ in K, a piece of work may have no steps.
+        "keeps_sums": geometry.defers_store and not operation.groups.listed and operation.groups.ragged != "k",
         "waits_late": operation.groups.is_batch and not geometry.scale_warps,
-        "wgmma_sums": geometry.cols // 2,
+        "wgmma_widths": range(GRAIN, geometry.cols + 1, GRAIN) if narrows else (),
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
         "has_own_cluster": (geometry.cluster_size > 1 or geometry.holds_rows) and not geometry.schedule.in_cluster,
         "has_outbox": geometry.choices.store == "tma",
@@ -62,7 +65,7 @@ def _stores(geometry: Hopper) -> dict[str, object]:
 
 def _members(geometry: Hopper) -> Iterator[Member]:
     for name, tensor in geometry.operation.tensors.items():
-        if tensor.role == Role.MATRIX:
+        if tensor.role == Role.MATRIX and name in geometry.boxes:
             most = 0 if geometry.choices.tile[0] <= STREAMING_ROWS else tensor.dtype.within(STREAMING_BYTES)
             own, side = matrix_member(geometry, name), geometry.side_of(tensor)
             details = {"streamed": tensor.owner == "b", "most": most, "has_edge": geometry.has_edge_map(side)}
@@ -105,6 +108,9 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
         yield line("a row's scales in a stage, and the bytes of all", GRID_BLOCKS=blocks, GRID_BYTES=size)
         yield line("how much of K is decoded at a time", CHUNK_K=geometry.chunk)
     yield line("groups whose tiles are counted, and where", COUNTED_GROUPS=COUNTED_GROUPS, COUNTS_OFFSET=at["counts"])
+    if geometry.elastic:
+        tall = min(TALL_BOX, geometry.cols)
+        yield line("a tile's rows of A come in grains, and are loaded in boxes", GRAIN=GRAIN, TALL_BOX=tall)
     yield line("warpgroups that multiply", CONSUMERS=geometry.consumers)
     yield line("one wgmma's depth", PART_K=geometry.instruction.k)
     yield line("threads that free a stage with one arrival", RELEASERS=releasers)

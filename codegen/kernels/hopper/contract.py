@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gemmery.codegen.kernels.access import epilogue_run, unit_axis
 from gemmery.codegen.kernels.hopper.copies import GATHERED, copied_matrices, copy_of, with_copies, with_gather
 from gemmery.codegen.kernels.hopper.fit import Hopper
+from gemmery.codegen.kernels.hopper.groups import GRAIN, picking_rules, windowed
 from gemmery.codegen.kernels.launch import launch_of, problem_arguments, workers_at_once
 from gemmery.codegen.kernels.rules import SMALL_SIZES, access_rules
 from gemmery.codegen.spec.dtypes import DType
@@ -26,6 +27,8 @@ def rules(geometry: Hopper) -> Iterator[Rule]:
         stride, limit = f"{name}_{tensor.axes[0]}", tensor.dtype.within(2**40)
         condition = f"{stride} > 0 and {name}_g >= 0 and max({stride}, {name}_g) < {limit}"
         yield Rule(condition, f"{name}'s strides positive", "layout", name)
+    if geometry.picks_rows:
+        yield from picking_rules(geometry.operation.a.data)
     yield Rule("min(min(m, n), k) > 0", "M, N and K above 0")
     yield SMALL_SIZES
     a, b = geometry.operation.a, geometry.operation.b
@@ -44,7 +47,8 @@ def launch(geometry: Hopper) -> Launch:
     mapped = [name for name, tensor in matrices.items() if not copied and not tensor.indexed_axis]
     problem = (*(one for name in geometry.boxes for one in _maps(geometry, name)), *problem_arguments(geometry, mapped))
     plain = launch_of(geometry, problem, workers_at_once(geometry), overlap=True)
-    plain = with_gather(plain, geometry.operation.a.data) if geometry.operation.groups.gathers else plain
+    if geometry.operation.groups.gathers and not geometry.picks_rows:
+        plain = with_gather(plain, geometry.operation.a.data)
     return with_copies(plain, copied) if copied else plain
 
 
@@ -61,8 +65,11 @@ def _maps(geometry: Hopper, name: str) -> Iterator[Argument]:
     address, *strides = copy_of(name, tensor, own) if name in copied_matrices(geometry.choices) else own
     line = box[0] * size
     whole = Map(size, sizes, tuple(strides), (*map(str, box), "1"), line if line > 16 else 0)
-    yield Argument(f"{name}_map", "map", address, whole)
-    if tensor.role == Role.MATRIX and geometry.has_edge_map(geometry.side_of(tensor)):
+    along_k = geometry.operation.groups.ragged == outer == "k"
+    yield Argument(f"{name}_map", "map", address, windowed(whole, geometry.depth) if along_k else whole)
+    if tensor.role == Role.MATRIX and geometry.elastic and outer == "m":
+        yield Argument(f"{name}_edge", "map", address, whole._replace(box=(str(box[0]), str(GRAIN), "1")))
+    elif tensor.role == Role.MATRIX and geometry.has_edge_map(geometry.side_of(tensor)):
         # Where the boxes divide the rows, this map is empty, and so is never encoded.
         rest = f"{outer} % {box[1]}"
         edge = whole._replace(sizes=(inner, f"{outer} * ({rest} != 0)", sizes[2]), box=(str(box[0]), rest, "1"))

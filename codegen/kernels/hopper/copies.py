@@ -18,6 +18,10 @@ GATHER_THREADS = 128
 GATHERED = "workspace + a_at", "a_pitch * 16", "m * a_pitch * 16"  # as `copy_of` gives them
 
 
+def can_copy(operation: Operation) -> bool:
+    return not operation.groups.listed and operation.groups.ragged != "k"
+
+
 def copied_matrices(choices: Choices) -> dict[str, Tensor]:
     matrices = choices.operation.having(Role.MATRIX) if choices.aligned == "copied" else {}
     return {name: tensor for name, tensor in matrices.items() if not tensor.indexed_axis}

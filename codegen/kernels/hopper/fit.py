@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Geometry, Side, TooLargeError, UnworkableError, sides_of
-from gemmery.codegen.kernels.hopper.copies import check_gather
+from gemmery.codegen.kernels.hopper.copies import can_copy, check_gather
 from gemmery.codegen.kernels.hopper.decoding import DEPTHS, chunk_depth, decodes_weights, decoding_rate
 from gemmery.codegen.kernels.hopper.fit_memory import fit_memory
 from gemmery.codegen.kernels.hopper.fit_store import Store
+from gemmery.codegen.kernels.hopper.groups import TALL_BOX, is_elastic, picks_rows
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
 from gemmery.codegen.spec.expressions import ceil_div, round_up
@@ -31,6 +32,7 @@ class Hopper(Geometry):
     consumers: int  # warpgroups that multiply
     producers: int  # warps that take turns to fill the stages
     scale_warps: int  # and that put scales in them
+    picks_rows: bool  # whether the producer gathers those of A itself
     chunk: int  # the depth that is decoded at a time, if the weights are
     store: Store
     reads_at_once: bool  # whether the staged operands all go to registers before the formula starts
@@ -56,7 +58,7 @@ class Hopper(Geometry):
         return side.axis != self.operation.groups.ragged
 
     def has_edge_map(self, side: Side) -> bool:
-        return self.cuts(side) and side.k_major
+        return (self.cuts(side) or self.elastic) and side.k_major
 
     @property
     def converts(self) -> bool:
@@ -67,8 +69,8 @@ def fit(choices: Choices) -> Hopper:
     operation, depth = choices.operation, choices.tile[2]
     if choices.aligned == "none":
         raise UnworkableError("aligned", "tma loads only aligned inputs; use 'copied', or the mma instruction")
-    if choices.aligned == "copied" and operation.groups.listed:
-        raise UnworkableError("aligned", "a list of groups is not copied; use 'none'")
+    if choices.aligned == "copied" and not can_copy(operation):
+        raise UnworkableError("aligned", "groups in a list, or along K, are not copied; use 'none'")
     check_gather(operation)
     left, right = _orient(choices)
     instruction = instructions_for("wgmma", choices.target, left.factor.multiplied, right.factor.multiplied)[0]
@@ -82,7 +84,8 @@ def fit(choices: Choices) -> Hopper:
     consumers = 2 if choices.pingpong else groups
     decodes = decodes_weights(operation)
     has_grids = bool(operation.b.scales or operation.b.zeros)
-    roomy = has_grids and (decodes or consumers == 2)
+    picks = picks_rows(choices, left, right)
+    roomy = picks or (has_grids and (decodes or consumers == 2))
     split = _SPLITS_WITH_SCALES.get(consumers) if roomy else _REGISTER_SPLITS[consumers]
     lane_sums = left.extent // groups * right.extent // 128
     matrix_bytes = _stage_bytes(left, depth), _stage_bytes(right, depth)
@@ -115,8 +118,8 @@ def fit(choices: Choices) -> Hopper:
     rate = decoding_rate(instruction.rate, left.stored, right.extent, consumers) if decodes else rate
     short = left.extent * right.extent * depth * operation.products < _SHORT_STEP * rate
     converts_much = left.decoding == "registers" and left.extent > 64  # and so needs the other warps' clocks
-    producers = 4 if short and not (has_grids or converts_much or store.exchange_bytes) else 1
-    loading_warps = 4 if split or (decodes and has_grids) else producers + has_grids
+    producers = 4 if short and not (has_grids or picks or converts_much or store.exchange_bytes) else 1
+    loading_warps = 4 if split or picks or (decodes and has_grids) else producers + has_grids
     read_rows = right.extent + (16 if decodes else 64)  # that one wgmma costs LDS, at 32 bytes each
     in_cluster = SCHEDULES[choices.schedule].in_cluster
     geometry = Hopper(
@@ -142,6 +145,8 @@ def fit(choices: Choices) -> Hopper:
         occupancy=1,
         rate=rate,
         lds_reads=operation.products * left.extent // 64 * instruction.a.dtype.bytes(read_rows * depth),
+        elastic=is_elastic(choices, right),
+        picks_rows=picks,
         consumers=consumers,
         producers=producers,
         scale_warps=(loading_warps - 1) * has_grids,
@@ -187,13 +192,11 @@ def _boxes(choices: Choices, left: Side, right: Side, store: Store) -> Iterator[
     for name, tensor in choices.operation.tensors.items():
         if tensor.role == Role.MATRIX:
             side = left if tensor.owner == left.tensor else right
-            yield (
-                name,
-                (
-                    side.stored.within(line_bytes(side, choices.tile[2])),
-                    side.extent if side.k_major else choices.tile[2],
-                ),
-            )
+            lines = side.extent if side.k_major else choices.tile[2]
+            if side is right and is_elastic(choices, right):
+                lines = min(lines, TALL_BOX)
+            if side is left or not picks_rows(choices, left, right):
+                yield name, (side.stored.within(line_bytes(side, choices.tile[2])), lines)
         elif name in store.staged:
             turned = (_turned_line(tensor), store.strip[1])
             yield name, turned if store.turned else (store.strip[1], left.extent)

@@ -6,9 +6,9 @@ from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side, TooLargeError, UnworkableError
 from gemmery.codegen.kernels.hopper.decoding import Grids, decodes_weights
 from gemmery.codegen.kernels.hopper.fit_store import Store, fit_store
+from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, counts_groups
 from gemmery.codegen.kernels.memory import SharedMemory
 
-COUNTED_GROUPS = 512
 _MOST_STAGES = 16
 # A store is made smaller to gain a stage: with narrower boxes up to so many stages, and with one set up to fewer.
 _AMPLE_STAGES, _ENOUGH_STAGES = 8, 5
@@ -18,13 +18,6 @@ class Shares(NamedTuple):
     store: Store
     stages: int
     memory: SharedMemory
-
-
-def counts_groups(choices: Choices) -> bool:
-    """Whether each block keeps a table of where the packed groups' tiles start. A second kernel would not have it."""
-    operation = choices.operation
-    alone = choices.schedule == "tiles" and not operation.reduces and not operation.formula.norm
-    return bool(operation.groups.ragged) and alone
 
 
 def scale_bytes(choices: Choices, left: Side, right: Side) -> int:
@@ -42,7 +35,7 @@ def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_
             store=4 * consumers * store.warp_bytes * store.sets,
             exchange=store.exchange_bytes,
             scales=stages * scale_bytes(choices, left, right),
-            counts=4 * COUNTED_GROUPS * counts_groups(choices),
+            counts=(4 * COUNTED_GROUPS + 8) * counts_groups(choices),  # and their total
             ring_barriers=8 * (2 * _MOST_STAGES + 2),
             row_barriers=8 * 2 * 16,  # two for each warp that exchanges a norm's statistics
         )

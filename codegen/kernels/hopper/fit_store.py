@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gemmery.codegen.kernels.access import REDUCE_RUN
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side, UnworkableError, strip_planes, widest_run
+from gemmery.codegen.kernels.hopper.groups import GRAIN, is_elastic
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.expressions import ceil_div, round_up
 from gemmery.codegen.spec.operation import Operation
@@ -63,8 +64,9 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int, wides
     boxes = max(
         (count for count in range(1, across + 1) if across % count == 0 and count * box_bytes <= stage_bytes), default=0
     )
+    piece = math.gcd(GRAIN if is_elastic(choices, right) else right.extent, width)
     return _boxes(operation, width, 64 if turned else 16)._replace(
-        turned=turned, piece=math.gcd(right.extent, width), staged=tuple(staged) if boxes else (), staged_boxes=boxes
+        turned=turned, piece=piece, staged=tuple(staged) if boxes else (), staged_boxes=boxes
     )
 
 
@@ -80,7 +82,7 @@ def _check_tma(choices: Choices, right: Side, turned: bool) -> None:
         raise UnworkableError("store", "tma stores only aligned outputs; use shuffle")
     if not SCHEDULES[choices.schedule].has_whole_tiles:
         raise UnworkableError("store", f"{choices.schedule} stores partial sums from registers; use direct")
-    if operation.groups.ragged and operation.out_order == "c":
+    if operation.groups.ragged == "m" and operation.out_order == "c":
         raise UnworkableError("store", "packed groups start anywhere in a column-major output; use direct")
     if right.extent % 16 and not turned:
         axis = right.axis.upper()

@@ -1,5 +1,6 @@
 """Which of Hopper's default spaces serve an operation."""
 
+from gemmery.codegen.kernels.hopper.copies import can_copy
 from gemmery.codegen.kernels.hopper.fit import HEAVY_FORMULA, converted_side
 from gemmery.codegen.kernels.kernel import Point
 from gemmery.codegen.spec.operation import Operation
@@ -15,7 +16,7 @@ def types(operation: Operation, name: str) -> str:
 def adapt(point: Point, target: Target, operation: Operation) -> Point:
     if operation.scale_block:
         point = {**point, "tile": (*point["tile"][:2], min(point["tile"][2], operation.scale_block[2]))}
-    if point["aligned"] == "copied" and operation.groups.listed:
+    if point["aligned"] == "copied" and not can_copy(operation):
         point = {**point, "aligned": "inputs"}
     if operation.formula.norm and converted_side(operation) and not operation.reduces:
         point = {**point, "store": "direct"}

@@ -1,0 +1,49 @@
+"""Packed groups under `wgmma`: tiles that take a group's own height, gathered rows, and groups along K."""
+
+from collections.abc import Iterator
+
+from gemmery.codegen.kernels.choices import Choices
+from gemmery.codegen.kernels.geometry import Side
+from gemmery.codegen.kernels.rules import access_rules
+from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.record import Map, Rule
+from gemmery.codegen.spec.tensors import Tensor
+
+COUNTED_GROUPS = 512
+GRAIN = 16  # an elastic tile's rows come in so many
+TALL_BOX = 64  # and TMA brings them so many at a time, while it can
+
+
+def counts_groups(choices: Choices) -> bool:
+    """Whether each block keeps a table of where the packed groups' tiles start. A second kernel would not have it."""
+    operation = choices.operation
+    alone = not SCHEDULES[choices.schedule].has_partials and not operation.reduces and not operation.formula.norm
+    return operation.groups.ragged == "m" and alone
+
+
+def is_elastic(choices: Choices, right: Side) -> bool:
+    """Whether a tile is only as tall as its share of its group. That takes M as `wgmma`'s width, which is free."""
+    operation = choices.operation
+    spans_rows = "n" in operation.formula.result_axes  # the pieces of such a reduction have fixed places
+    return operation.groups.ragged == right.axis and right.k_major and right.extent % GRAIN == 0 and not spans_rows
+
+
+def picks_rows(choices: Choices, left: Side, right: Side) -> bool:
+    """Whether the producer gathers A's rows itself. Otherwise a kernel ahead copies them, for TMA to read."""
+    plain = left.decoding == "instruction" and not right.stored.is_fp8  # no warp of the producer is busy with scales
+    own = choices.cluster[1] == 1 and choices.aligned != "copied"  # only TMA can send a row to several blocks
+    return choices.operation.groups.gathers and is_elastic(choices, right) and counts_groups(choices) and plain and own
+
+
+def picking_rules(a: Tensor) -> Iterator[Rule]:
+    yield from access_rules("a", a, a.dtype.within(16))
+    yield Rule(f"a_m >= 0 and a_m < {a.dtype.within(2**32)}", "a's rows less than 4 GB apart", "layout", "a")
+
+
+def windowed(whole: Map, depth: int) -> Map:
+    """For groups along K. The third coordinate says at which row a window of one K tile starts.
+
+    A box that starts above its window gets zeros there. So a group's last K tile is cut short, with no mask.
+    """
+    (inner, outer, _), pitch = whole.sizes, whole.strides[0]
+    return whole._replace(sizes=(inner, str(depth), outer), strides=(pitch, pitch))

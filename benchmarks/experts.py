@@ -51,8 +51,8 @@ def in_torch(weights: Weights, x: Any, ids: Any, shares: Any) -> Any:
 
 def ours(weights: Weights, x: Any, ids: Any, shares: Any) -> Any:
     both, i = weights.both, weights.down.shape[2]
-    gate, up = both.chunk(2, 1) if isinstance(both, torch.Tensor) else (both[:, :i], both[:, i:])
-    return gemmery.torch.moe(x, (gate.mT, up.mT), weights.down.mT, ids, shares)
+    up = both.mT if isinstance(both, torch.Tensor) else (both[:, :i].mT, both[:, i:].mT)
+    return gemmery.torch.moe(x, up, weights.down.mT, ids, shares, epilogue="silu(acc0) * acc1")
 
 
 def exact(weights: Weights, x: Any, ids: Any, shares: Any) -> Any:

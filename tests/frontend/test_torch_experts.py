@@ -122,6 +122,34 @@ def test_recomputing_and_the_plain_call_give_them_too(options):
     agree_on_swiglu(swiglu_layer(ids, **options, **SIM), ids)
 
 
+def joined_layer(ids, epilogue="silu(acc0) * acc1", **options):
+    return lambda x, gate, up, down, weights: gemmery.torch.moe(
+        x, torch.cat([gate, up], 1).mT, down.mT, ids, weights, epilogue=epilogue, **options
+    )
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("stray", 11), ("even", 0)])
+def test_a_pair_that_is_one_tensor_has_one_gradient(kind, tokens):
+    ids = torch.from_numpy(routing(kind, tokens, 3, G)[0])
+    agree_on_swiglu(joined_layer(ids, **SIM), ids)
+
+
+@pytest.mark.sweep
+def test_such_a_pair_may_have_a_gradient_for_only_one_half():
+    def reference(*all_):
+        return plain_layer(*all_[:4], ids, all_[4], hidden=lambda e, g, u: torch.where(g > 0, u, 0))
+
+    ids = torch.from_numpy(routing("stray", 11, 3, G)[0])
+    agree(joined_layer(ids, "where(acc0 > 0, acc1, 0)", **SIM), reference, layer_leaves(11, 3))
+
+
+def test_a_retained_graph_gives_the_same_gradients_again():
+    ids, tensors = torch.from_numpy(routing("skewed", 11, 3, G)[0]), layer_leaves(11, 3)
+    total = swiglu_layer(ids, **SIM)(*tensors).sum()
+    once, again = (torch.autograd.grad(total, tensors, retain_graph=keep) for keep in (True, False))
+    assert all(map(torch.equal, once, again))
+
+
 @pytest.mark.sweep
 def test_biases_before_and_after():
     ids = torch.from_numpy(routing("stray", 11, 3, G)[0])
@@ -181,7 +209,8 @@ def test_gradients_pass_through_quantised_experts(compiled):
 @pytest.mark.parametrize("tokens", [3, 700])
 def test_a_layers_gradients_on_a_gpu(tokens):
     ids = torch.from_numpy(routing("stray", tokens, 3, G)[0]).cuda()
-    agree_on_swiglu(swiglu_layer(ids), ids, 0.02, dtype=torch.bfloat16, home="cuda")
+    for layer in (swiglu_layer, joined_layer):
+        agree_on_swiglu(layer(ids), ids, 0.02, dtype=torch.bfloat16, home="cuda")
 
 
 @pytest.mark.sweep

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gemmery.torch._experts.arguments import Flat
+from gemmery.torch._experts.arguments import Flat, products_of
 from gemmery.torch._experts.operators import first_formula, read_by
 from gemmery.torch._experts.steps import Steps
 
@@ -18,6 +18,7 @@ def gradients_with_a_graph(
     # Views, since the weights are usually computed from x, and that path is not this layer's to count.
     weights, *tensors = inputs = [each.view_as(each) for each in (weights, *flat.tensors)]
     (x, *ups, down), operands = flat._replace(tensors=tensors).whole()
+    ups = products_of(ups, down, formulas[0])
     first = first_formula(formulas[0], len(ups))
     (hidden,) = steps.run(x, ups, first, read_by(first, operands), [hidden_type], rows)
     (results,) = steps.run(hidden, [down], formulas[1], read_by(formulas[1], operands), [upstream.dtype])

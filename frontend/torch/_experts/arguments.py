@@ -58,6 +58,14 @@ def one_or_pair(matrices: Sequence[Any]) -> Any:
     return matrices[0] if len(matrices) == 1 else tuple(matrices)
 
 
+def products_of(ups: Sequence[Any], down: Any, epilogue: str | None) -> list[Any]:
+    """The matrices that x is multiplied by. A pair may come joined, as the halves of one tensor's columns."""
+    up, *others = ups
+    if others or not isinstance(up, Tensor) or "acc1" not in (epilogue or "") or (up.dim(), len(down.shape)) != (3, 3):
+        return list(ups)
+    return list(up.chunk(2, -1)) if up.shape[2] == 2 * down.shape[1] > 0 else [up]
+
+
 def dtypes_of(text: str | None) -> object:
     """From what `dtypes_text` gives."""
     return tuple(part or None for part in text.split(",")[:-1]) if text and "," in text else text

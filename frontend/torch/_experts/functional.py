@@ -15,7 +15,7 @@ from gemmery.torch._call import dtypes_text
 from gemmery.torch._decision import autocast
 from gemmery.torch._dispatch import must_be_seen, needs_gradient
 from gemmery.torch._experts import grouped, layer  # noqa: F401 (they register the gradients)
-from gemmery.torch._experts.arguments import Matrix, flatten, one_or_pair
+from gemmery.torch._experts.arguments import Matrix, flatten, one_or_pair, products_of
 from gemmery.torch._experts.operators import GROUPED, LAYER
 from gemmery.torch._functional import catalog_path
 
@@ -66,6 +66,7 @@ def moe(
 ) -> Tensor:
     """`gemmery.moe` as a PyTorch operator: it has gradients, follows autocast, and can be compiled and captured.
 
+    If the epilogue reads `acc0` and `acc1`, `up` may be one tensor, [G, H, 2I], whose halves are the pair.
     With `recompute`, the backward pass runs the layer again, so the forward one keeps nothing but its inputs.
     """
     matrices = _cast([x, *_weights("up", up), down])
@@ -74,9 +75,9 @@ def moe(
     training = needs_gradient(tensors)
     if not (training or torch.compiler.is_compiling() or must_be_seen(tensors)):
         direct: Tensor = layers.moe(
-            matrices[0], one_or_pair(matrices[1:-1]), matrices[-1], ids, weights, epilogue=epilogue,
-            down_epilogue=down_epilogue, operands=operands, hidden_dtype=hidden_dtype, out_dtype=out_dtype,
-            catalog=catalog, device=device,
+            matrices[0], one_or_pair(products_of(matrices[1:-1], matrices[-1], epilogue)), matrices[-1], ids, weights,
+            epilogue=epilogue, down_epilogue=down_epilogue, operands=operands, hidden_dtype=hidden_dtype,
+            out_dtype=out_dtype, catalog=catalog, device=device,
         )  # fmt: skip
         return direct
     if training and not isinstance(x, Tensor):

@@ -16,12 +16,13 @@ from gemmery.codegen.spec.definition import formula_text
 from gemmery.codegen.spec.operation import PLAIN, product_names
 from gemmery.torch._call import dtypes_text
 from gemmery.torch._experts.again import gradients_with_a_graph
-from gemmery.torch._experts.arguments import Flat, Place
+from gemmery.torch._experts.arguments import Flat, Place, products_of
 from gemmery.torch._experts.operators import COMBINE, LAYER, first_formula, read_by
 from gemmery.torch._experts.steps import Steps, derivative, in_order, ranges_of, wanted_in
 from gemmery.torch._frozen import library
 
 _WEIGHT = "weight"
+_BOTH = "acc0, acc1"  # as a name for their gradients side by side
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -42,12 +43,15 @@ def _backward(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[object, ...]
     ids, weights, *rest = ctx.saved_tensors
     count = len(ctx.needs) - 1
     flat, kept = ctx.flat._replace(tensors=rest[:count]), rest[count:]
+    del rest
+    ctx.maybe_clear_saved_tensors()  # unless the graph is retained, the products go as soon as they have been read
     found: list[Tensor | None] = [None] * (1 + count)
     if upstream[0] is not None:
         wide = dtypes_text(ctx.ranges.stored(ctx.ranges.factors))
         offsets, rows, places, hidden, *products = (
             kept or LAYER(*flat, ids, weights, *ctx.formulas, wide, *ctx.place)[1:]
         )
+        del kept
         steps, spots = Steps(offsets, ctx.place, ctx.ranges), torch.where(places < 0, places.shape[0], places).long()
         if torch.is_grad_enabled():
             hidden_type = ctx.hidden_type or hidden.dtype
@@ -65,7 +69,7 @@ class _Slots(NamedTuple):
     places: Tensor
     spots: Tensor  # the same, but one past the last row for a slot that has none
     hidden: Tensor | None
-    products: Sequence[Tensor]
+    products: list[Tensor]  # emptied once they have been read
 
 
 def _gradients(
@@ -75,10 +79,11 @@ def _gradients(
     """Of the weights, and then of each tensor."""
     (x, *ups, down), operands = flat.whole()
     (wants_x, *wants, wants_down), names = wanted_in(flat, needs, formulas[0])
-    first, second = first_formula(formulas[0], len(ups)), formula_text(formulas[1])
-    products = product_names(len(ups))
+    products = product_names(len(products_of(ups, down, formulas[0])))
+    first, second = first_formula(formulas[0], len(products)), formula_text(formulas[1])
+    joins = len(products) > len(ups)  # the pair is one tensor, and so takes one GEMM for each gradient
     known = dict(zip(products, slots.products, strict=True)) | read_by(first, operands)
-    wanted = [name for name, want in zip(products, wants, strict=True) if want or wants_x]
+    wanted = [name for name, want in zip(products, wants * (1 + joins), strict=True) if want or wants_x]
     wanted += [name for name in names if name in known]
 
     weight = weights.new_zeros(slots.spots.shape[0] + 1, dtype=torch.float32)
@@ -87,25 +92,35 @@ def _gradients(
     later: dict[str, Tensor] = {}
     if second == PLAIN:
         factors = steps.factors(flowing, steps.values(down).mT)
-        earlier, of_weight, hidden = _through(steps, first, factors, known, wanted, weight, None)
+        earlier, of_weight, hidden = _through(steps, first, factors, known, wanted, weight, None, joins)
     else:
         read = read_by(second, operands)
         own = [PLAIN, *(name for name in names if name in read)]
         later, of_weight, _ = _through(steps, second, [hidden, down], read, own, weight, flowing)
         flowing = later.pop(PLAIN) if PLAIN in later else torch.zeros_like(flowing)
         factors = steps.factors(flowing, steps.values(down).mT) if wanted else []
-        earlier = _through(steps, first, factors, known, wanted, None, None)[0] if wanted else {}
-    of_down = steps.of_weight(down, hidden, flowing) if wants_down else None
-    del flowing, factors, hidden  # each has a row for every slot
-
-    sums = [earlier.get(name) for name in products]
-    of_ups = _of_ups(steps, x, ups, sums, wants, slots.tokens)
-    of_x = _of_x(steps, x, ups, sums, slots.places, ids) if wants_x else None
+        earlier = _through(steps, first, factors, known, wanted, None, None, joins)[0] if wanted else {}
     of_operands = {name: torch.zeros_like(operands[name]) for name in names}
-    for name, full in (pair for pair in (*earlier.items(), *later.items()) if pair[0] in of_operands):
-        of_operands[name] = of_operands[name] + steps.of_operand(operands[name], full)
+    for own_gradients in (earlier, later):
+        for name in filter(own_gradients.__contains__, names):
+            of_operands[name] = of_operands[name] + steps.of_operand(operands[name], own_gradients.pop(name))
+    sums = [earlier.pop(name, None) for name in products]
+    sums = [earlier.pop(_BOTH, _side_by_side(sums))] if joins else sums
+
+    # All that has a row for every slot is dropped as early as it can be, and the GEMM that reads the least comes last.
+    del known, slots.products[:]
+    of_x = _of_x(steps, x, ups, sums, slots.places, ids) if wants_x else None
+    of_ups = _of_ups(steps, x, ups, sums, wants, slots.tokens)
+    del sums
+    of_down = steps.of_weight(down, hidden, flowing) if wants_down else None
     of_weights = torch.nn.functional.pad(of_weight[:, 0], (0, 1))[slots.spots].view(weights.shape)
     return [of_weights.to(weights.dtype), *in_order(flat, [of_x, *of_ups, of_down], of_operands)]
+
+
+def _side_by_side(pair: Sequence[Tensor | None]) -> Tensor | None:
+    """For a formula that has a gradient for only one of its products, or for neither."""
+    like = next((each for each in pair if each is not None), None)
+    return like if like is None else torch.cat([torch.zeros_like(like) if each is None else each for each in pair], -1)
 
 
 def _of_ups(
@@ -123,13 +138,13 @@ def _of_ups(
 
 def _through(
     steps: Steps, formula: str, factors: Sequence[Any], known: Mapping[str, Any], wanted: Sequence[str],
-    weight: Tensor | None, flowing: Tensor | None,
+    weight: Tensor | None, flowing: Tensor | None, joins: bool = False,
 ) -> tuple[dict[str, Tensor], Any, Any]:  # fmt: skip
     """One GEMM that takes a gradient back through `weight * formula`, whose names have these `known` values.
 
     The GEMM gives the formula's `acc`, if `flowing` is its result's gradient. Otherwise it gives that gradient.
     Returns the gradients of the names that are `wanted`; and with a weight, its own, and then in the second case the
-    weighted result.
+    weighted result. If it `joins`, and both products have gradients, they come as `_BOTH`.
     """
     own = {name: f"v{at}" for at, name in enumerate([*known, *[PLAIN] * (flowing is not None)])}
     values = {own[name]: value for name, value in known.items()} | {_WEIGHT: weight, "flowing": flowing}
@@ -155,7 +170,9 @@ def _through(
         return {}, None, None
     whole = substituted(", ".join(results), parts)
     whole = whole if flowing is None else substituted(whole, {own[PLAIN]: PLAIN})
-    made = steps.run(factors[0], factors[1:], whole, read_by(whole, values), dtypes)
+    joins = joins and tuple(found[:2]) == tuple(product_names(2))
+    found = [_BOTH, *found[2:]] if joins else found
+    made = steps.run(factors[0], factors[1:], whole, read_by(whole, values), dtypes, joins=joins)
     of_weight, weighted, *_ = *made[len(found) :], None, None
     return dict(zip(found, made, strict=False)), of_weight, weighted
 

@@ -25,6 +25,7 @@ from gemmery.torch._experts.arguments import (
     dtypes_of,
     one_or_pair,
     outline,
+    products_of,
     stored_of,
     torch_dtype,
 )
@@ -72,10 +73,27 @@ def _half(
     _run(options, a, one_or_pair(bs), outs, dict(operands), None, routing, None, None)
 
 
+def _joined(*arguments: Any) -> list[Tensor]:
+    """As `_grouped` on packed rows, with the first two results side by side in one. Rows of no group are left unset."""
+    (a, *bs), operands = Flat(*arguments[:4]).whole()
+    offsets, _, epilogue, _, *where = arguments[4:]
+    made = both, *others = _fake_joined(*arguments)
+    _half("packed", a, bs, epilogue, operands, (*both.chunk(2, -1), *others), {OFFSETS: offsets}, Place(*where))
+    return made
+
+
+def _fake_joined(*arguments: Any) -> list[Tensor]:
+    made = _fake_grouped(*arguments)
+    (rows, columns), like = made[0].shape, made[0].new_empty(0)
+    del made[:2]  # before more is asked for
+    return [like.new_empty((rows, 2 * columns)), *made]
+
+
 def _layer(*arguments: Any) -> list[Tensor]:
     """With a type for the products, it also gives the offsets, rows, places, hidden values and those products."""
     (x, *ups, down), operands = Flat(*arguments[:4]).whole()
     ids, weights, epilogue, down_epilogue, hidden_dtype, out_dtype, kept, *where = arguments[4:]
+    ups = products_of(ups, down, epilogue)
     if kept is None:
         result = moe(
             x, one_or_pair(ups), down, ids, weights, epilogue=epilogue, down_epilogue=down_epilogue, operands=operands,
@@ -112,6 +130,7 @@ def _fake_layer(*arguments: Any) -> list[Tensor]:
     if (len(x.shape), len(down.shape), ids.dim()) != (2, 3, 2):
         shapes = f"x has shape {tuple(x.shape)}, down {tuple(down.shape)} and ids {tuple(ids.shape)}"
         raise GemmeryError(f"{shapes}; give [T, H], [G, I, H] and [T, top]")
+    ups = products_of(ups, down, epilogue)
     formula, later = first_formula(epilogue, len(ups)), read_by(down_epilogue, operands)
     own = {name: value for name, value in operands.items() if name not in later} | read_by(formula, operands)
     hidden, *more = outline(
@@ -156,10 +175,9 @@ def _define(name: str, parameters: str, results: str, real: Any, fake: Any) -> A
 
 _FORMULAS = "str? epilogue, str? down_epilogue, str? hidden_dtype, str? out_dtype, str? kept"
 _ROUTING = "Tensor offsets, Tensor places, Tensor ids"
-GROUPED = _define(
-    "grouped_gemm", f"{FLAT}, Tensor offsets, Tensor? rows, str? epilogue, str? out_dtype, {_PLACE}", "Tensor[]",
-    _grouped, _fake_grouped,
-)  # fmt: skip
+_GROUPS = f"{FLAT}, Tensor offsets, Tensor? rows, str? epilogue, str? out_dtype, {_PLACE}"
+GROUPED = _define("grouped_gemm", _GROUPS, "Tensor[]", _grouped, _fake_grouped)
+JOINED = _define("joined_gemm", _GROUPS, "Tensor[]", _joined, _fake_joined)
 LAYER = _define("moe", f"{FLAT}, Tensor ids, Tensor weights, {_FORMULAS}, {_PLACE}", "Tensor[]", _layer, _fake_layer)
 COMBINE = _define(
     "combine", f"Tensor a, Tensor b, Tensor? addend, {_ROUTING}, ScalarType dtype, {_PLACE}", "Tensor",
@@ -167,7 +185,7 @@ COMBINE = _define(
 )  # fmt: skip
 
 
-@register_flop_formula(torch.ops.gemmery.grouped_gemm, get_raw=True)  # type: ignore[untyped-decorator]
+@register_flop_formula([GROUPED.overloadpacket, JOINED.overloadpacket], get_raw=True)  # type: ignore[untyped-decorator]
 def _grouped_flops(*arguments: Any, out_val: Any = None) -> int:
     (a, *bs), _ = Flat(*arguments[:4]).whole()
     rows = a.shape[0] if arguments[5] is None else arguments[5].shape[0]

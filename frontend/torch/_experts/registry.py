@@ -120,7 +120,8 @@ def run(module: Any, recipe: Recipe, parameters: list[Tensor], x: Tensor, ids: T
     biases = [each.unsqueeze(1) for each in parameters[2:]]
     if recipe.epilogue is None:
         return _in_parts(module, recipe, first, down, biases, x, ids, weights)
-    ups, operands = _halves(first, module.has_gate, recipe.interleaved), {}
+    joined = not recipe.interleaved and "acc1" in recipe.epilogue  # as `moe` takes it, with one gradient
+    ups, operands = [first] if joined else _halves(first, module.has_gate, recipe.interleaved), {}
     if biases:
         own = _halves(biases[0], module.has_gate, recipe.interleaved)
         operands = dict(zip(("bias0", "bias1") if module.has_gate else ("bias",), own, strict=True))
@@ -133,12 +134,12 @@ def run(module: Any, recipe: Recipe, parameters: list[Tensor], x: Tensor, ids: T
 
 
 def _halves(joined: Tensor, gated: bool, interleaved: bool) -> list[Tensor]:
-    """Of its columns. Cut as the memory lies, the two gradients are joined again by one copy."""
+    """Of its columns."""
     if not gated:
         return [joined]
     if interleaved:
         return list(joined.unflatten(-1, (-1, 2)).unbind(-1))
-    return [each.mT for each in joined.mT.chunk(2, 1)] if joined.stride(-1) != 1 else list(joined.chunk(2, -1))
+    return list(joined.chunk(2, -1))
 
 
 def _in_parts(

@@ -12,7 +12,7 @@ from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.torch._backward import no_gradient
 from gemmery.torch._call import FLOATS, Call, dtypes_text
 from gemmery.torch._experts.arguments import Flat, Place, flatten
-from gemmery.torch._experts.operators import GROUPED
+from gemmery.torch._experts.operators import GROUPED, JOINED
 from gemmery.torch._frozen import dequantized
 from gemmery.torch._ranges import Ranges, unflushed
 
@@ -24,10 +24,11 @@ class Steps(NamedTuple):
 
     def run(
         self, a: Any, bs: Sequence[Any], epilogue: str | None, operands: Mapping[str, Any],
-        dtypes: Sequence[torch.dtype], rows: Tensor | None = None,
+        dtypes: Sequence[torch.dtype], rows: Tensor | None = None, joins: bool = False,
     ) -> list[Tensor]:  # fmt: skip
-        flat = flatten([a, *bs], operands)
-        results: list[Tensor] = GROUPED(*flat, self.offsets, rows, epilogue, dtypes_text(list(dtypes)), *self.place)
+        """If it `joins`, the first two results come side by side, as one."""
+        flat, operator = flatten([a, *bs], operands), JOINED if joins else GROUPED
+        results: list[Tensor] = operator(*flat, self.offsets, rows, epilogue, dtypes_text(list(dtypes)), *self.place)
         return results
 
     def factors(self, left: Tensor, right: Tensor) -> list[Tensor]:

@@ -20,8 +20,8 @@ from gemmery.runtime.devices.base import Device
 from gemmery.runtime.problem import Problem, key_of, request_of
 from gemmery.torch._call import FLOATS
 from gemmery.torch._decision import PLAIN
-from gemmery.torch._experts.arguments import Flat
-from gemmery.torch._experts.operators import COMBINE, GROUPED, LAYER, first_formula, read_by
+from gemmery.torch._experts.arguments import Flat, products_of
+from gemmery.torch._experts.operators import COMBINE, GROUPED, JOINED, LAYER, first_formula, read_by
 
 _TOPS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _TOKENS = 1024  # for a rehearsal that stands for any number of them
@@ -160,11 +160,12 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         results = function(*args, **(kwargs or {}))
-        if function is GROUPED:
+        if function in (GROUPED, JOINED):
             (a, *bs), operands = Flat(*args[:4]).whole()
             offsets, rows, epilogue = args[4:7]
             grouping = "packed_k" if bs[0].dim() == 2 else "packed" if rows is None else "gathered"
-            self._add(grouping, len(a if rows is None else rows), len(offsets), a, bs[0], epilogue, operands, results)
+            outs = results[:1] * (function is JOINED) + results
+            self._add(grouping, len(a if rows is None else rows), len(offsets), a, bs[0], epilogue, operands, outs)
         elif function is COMBINE:
             a, b, addend, _, _, ids = args[:6]
             formula, operands = (None, {}) if addend is None else ("acc + d", {"d": addend})
@@ -172,6 +173,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         elif function is LAYER:
             (x, *ups, down), operands = Flat(*args[:4]).whole()
             ids, _, epilogue, later = args[4:8]
+            ups = products_of(ups, down, epilogue)
             formula, slots, top = first_formula(epilogue, len(ups)), ids.numel(), ids.shape[1]
             formula = with_products(formula, product_names(len(ups))) if results[4:] else formula
             self._add("dispatch", slots, len(down), x, ups[0], formula, operands, results[4:] or [x], top=top)

@@ -1,27 +1,67 @@
 """Whole expert layers, from given ids and weights to the combined result, with even and with skewed routing.
 
 The peer is sort, gather, `torch._grouped_mm`, SwiGLU, `torch._grouped_mm` and the weighted sum under `torch.compile`.
-`forward` is in bf16. `training` adds the backward pass, and gives each side's peak memory. `low-bit` has 4-bit
-weights, and its peer is gemmery's own bf16 layer. Timing is as in `harness.py`.
+`forward` is in bf16. `training` adds the backward pass, and gives each side's peak memory beyond its inputs. `low-bit`
+has 4-bit weights, and its peer is gemmery's own bf16 layer. Each takes two fixed layers, and others that are drawn.
+Timing is as in `harness.py`. `model` is `experts_model.py`.
+
+Other processes first fill both sides' caches of kernels. They have ended before anything is timed.
 """
 
 import argparse
+import multiprocessing
+import os
+import random
+import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
-from itertools import product
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from workloads import SEED
 
 import gemmery
 import gemmery.torch
 from gemmery.torch._timing import ROTATED_BYTES, Replay, interleaved
 
-LAYERS = [(128, 8, 2048, 768), (8, 2, 4096, 14336)]  # experts, top, H, I
-TOKENS = {"forward": (1, 16, 128, 1024, 8192), "training": (1024, 8192), "low-bit": (16, 64, 128)}
+Layer = tuple[int, int, int, int]  # experts, top, H, I
+FIXED: list[Layer] = [(128, 8, 2048, 768), (8, 2, 4096, 14336)]  # of Qwen3 30B and Mixtral
+OTHERS: list[Layer] = [
+    (64, 6, 2048, 1408),  # DeepSeek-V2-Lite
+    (60, 4, 2048, 1408),  # Qwen1.5-MoE
+    (64, 8, 2048, 1024),  # OLMoE
+    (16, 2, 4096, 6400),  # Phi-3.5-MoE
+    (512, 10, 2048, 512),  # Qwen3-Next
+    (32, 4, 2944, 2944),  # gpt-oss 20B, rounded up to whole blocks of scales
+    (64, 8, 4096, 1536),  # half of Qwen3 235B's experts
+    (32, 8, 7168, 2048),  # an eighth of DeepSeek-V3's
+    (40, 8, 1536, 512),  # Granite 3B
+    (64, 6, 2560, 1536),  # ERNIE 4.5 21B
+]
+# For each part: the tokens of the fixed layers, between whose ends those of the others are drawn, and how many others.
+PARTS = {"forward": ((1, 16, 128, 1024, 8192), 8), "training": ((1024, 8192), 3), "low-bit": ((16, 64, 128), 3)}
 FORMATS = ("mxfp4", "i4/128")
-_ROUNDS = 15
+_ROUNDS = {"forward": 11, "training": 5, "low-bit": 11}
 Call = Callable[..., Any]
+
+
+class Case(NamedTuple):
+    part: str
+    layer: Layer
+    tokens: int
+
+
+def cases_of(part: str, seed: int) -> list[Case]:
+    (counts, others), chance = PARTS[part], random.Random(f"{seed} {part}")
+    least, most = counts[0], counts[-1]
+    drawn = [
+        Case(part, layer, round(least * (most / least) ** ((at + chance.random()) / others)))
+        for at, layer in enumerate(chance.sample(OTHERS, others))
+    ]
+    return [Case(part, layer, tokens) for layer in FIXED for tokens in counts] + drawn
 
 
 class Weights(NamedTuple):
@@ -66,7 +106,8 @@ def exact(weights: Weights, x: Any, ids: Any, shares: Any) -> Any:
 
 
 def check(name: str, result: Any, wanted: Any) -> None:
-    if not (error := float((result.float() - wanted.float()).norm() / wanted.float().norm())) < 0.02:
+    norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
+    if not (error := float(norm(result - wanted) / norm(wanted))) < 0.02:
         raise SystemExit(f"{name} has error {error:.2e}")
 
 
@@ -83,17 +124,27 @@ def peak_megabytes(call: Call, tensors: dict[str, Any]) -> float:
     return float(torch.cuda.max_memory_allocated() - before) / 1e6
 
 
-def contests(part: str, weights: Weights, first: dict[str, Any]) -> Iterator[tuple[str, Call, Call]]:
-    """A label, ours and the peer, once ours has been checked."""
+@lru_cache(maxsize=1)
+def weights_of(layer: Layer) -> Weights:
+    experts, _, h, i = layer
+    return Weights(draw(experts, 2 * i, h).div_(h**0.5), draw(experts, h, i).div_(i**0.5))
+
+
+def contests(case: Case) -> Iterator[tuple[str, Call, Call]]:
+    """A label, ours and the peer, once both have run and ours has been checked."""
+    weights, first = weights_of(case.layer), routed(case.tokens, *case.layer[:3], skewed=True)
     torch.compiler.reset()
     compiled = torch.compile(in_torch, fullgraph=True, dynamic=False)
-    if part == "forward":
-        check(part, ours(weights, **first), exact(weights, **first))
+    if case.part == "forward":
+        wanted = exact(weights, **first)
+        check("ours", ours(weights, **first), wanted)
+        check("the peer", compiled(weights, **first), wanted)
         yield "bf16", partial(ours, weights), partial(compiled, weights)
-    elif part == "training":
+    elif case.part == "training":
         mine, peer = partial(trained, ours, weights), partial(trained, compiled, weights)
         for found, wanted in zip(mine(**first), peer(**first), strict=True):
             check("a gradient", found, wanted)
+        del found, wanted
         yield f"{peak_megabytes(peer, first):.0f} and {peak_megabytes(mine, first):.0f} MB", mine, peer
     else:
         for format in FORMATS:
@@ -102,27 +153,66 @@ def contests(part: str, weights: Weights, first: dict[str, Any]) -> Iterator[tup
             yield format, partial(ours, low), partial(ours, weights)
 
 
+def warm(case: Case | None) -> None:
+    """Compile, but keep no choice of Inductor's that was timed on a busy GPU."""
+    if case is None:
+        import experts_model
+
+        experts_model.warm()
+    else:
+        with torch._inductor.config.patch(autotune_local_cache=False, compile_threads=1):
+            for _ in contests(case):
+                pass
+    weights_of.cache_clear()
+    torch.cuda.empty_cache()
+
+
+def measure(case: Case) -> Iterator[tuple[str, float]]:
+    """Prints each row, and gives its kind and its ratio."""
+    part, (experts, top, h, i), tokens = case
+    # Each set chooses other experts, so that between them they read more weights than the L2 holds.
+    read = min(tokens * top, experts) * 3 * h * i // 2
+    count = min(ROTATED_BYTES // read + 1 + (tokens <= 128), 32)
+    for label, mine, peer in contests(case):
+        for routing in ("even", "skewed"):
+            sets = [routed(tokens, experts, top, h, routing == "skewed") for _ in range(count)]
+            times = interleaved({"ours": Replay(mine, sets), "peer": Replay(peer, sets)}, _ROUNDS[part])
+            ratio, row = times["peer"] / times["ours"], f"{part:10}{f'{experts}, {top}, {h}, {i}':22}{tokens:7}"
+            print(f"{row}{routing:>8}{times['peer']:9.1f}{times['ours']:9.1f}{ratio:7.2f}  {label}", flush=True)
+            torch.cuda.empty_cache()
+            yield f"{label if part == 'low-bit' else part}, {'fixed' if case.layer in FIXED else 'drawn'}", ratio
+
+
 def main() -> None:
+    every, started = [*PARTS, "model"], time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=TOKENS, default="forward")
-    parser.add_argument("--tokens", type=int, nargs="+", help="in place of the part's own")
-    parser.add_argument("--layer", type=int, nargs=4, metavar=("G", "TOP", "H", "I"), help="in place of the two")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(every)}; all if none is named")
+    parser.add_argument("--seed", type=int, default=SEED, help="of the other layers, their tokens, and all routing")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 10), help="processes that compile, or 0")
     arguments = parser.parse_args()
-    torch.manual_seed(0)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in microseconds")
-    print(f"{'experts, top, H, I':24}{'tokens':>7}{'routing':>8}{'peer':>9}{'ours':>9}{'ratio':>7}")
-    for experts, top, h, i in [arguments.layer] if arguments.layer else LAYERS:
-        weights = Weights(draw(experts, 2 * i, h) / h**0.5, draw(experts, h, i) / i**0.5)
-        for tokens, skewed in product(arguments.tokens or TOKENS[arguments.part], (False, True)):
-            # Each set chooses other experts, so that between them they read more weights than the L2 holds.
-            read = min(tokens * top, experts) * 3 * h * i // 2
-            sets = [routed(tokens, experts, top, h, skewed) for _ in range(min(ROTATED_BYTES // read + 2, 32))]
-            for label, mine, peer in contests(arguments.part, weights, sets[0]):
-                peer(**sets[0])
-                times = interleaved({"ours": Replay(mine, sets), "peer": Replay(peer, sets)}, _ROUNDS)
-                row = f"{f'{experts}, {top}, {h}, {i}':24}{tokens:7}{'skewed' if skewed else 'even':>8}"
-                ratio = times["peer"] / times["ours"]
-                print(f"{row}{times['peer']:9.1f}{times['ours']:9.1f}{ratio:7.2f}  {label}", flush=True)
+    if unknown := set(parts := arguments.parts or every) - set(every):
+        parser.error(f"no part is called {' or '.join(unknown)}")
+    cases = [case for part in parts if part in PARTS for case in cases_of(part, arguments.seed)]
+    if arguments.jobs:
+        longest_first = sorted(cases, key=lambda case: ["training", "forward", "low-bit"].index(case.part))
+        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+            for case in [*[None] * ("model" in parts), *longest_first]:
+                pool.submit(warm, case)  # what fails here fails again below, and is reported there
+
+    torch.manual_seed(arguments.seed)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, seed {arguments.seed}; times in microseconds")
+    print(f"{'':10}{'experts, top, H, I':22}{'tokens':>7}{'routing':>8}{'peer':>9}{'ours':>9}{'ratio':>7}")
+    ratios = defaultdict(list)
+    for kind, ratio in (row for case in cases for row in measure(case)):
+        ratios[kind].append(ratio)
+    for kind, own in ratios.items():
+        print(f"{kind:18}geometric mean {statistics.geometric_mean(own):.2f}, least {min(own):.2f}", flush=True)
+    if "model" in parts:
+        import experts_model
+
+        weights_of.cache_clear()
+        experts_model.measure(arguments.seed)
+    print(f"{time.monotonic() - started:.0f} s")
 
 
 if __name__ == "__main__":

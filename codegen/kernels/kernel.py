@@ -18,9 +18,9 @@ Point = Mapping[str, Any]  # one value on each axis
 
 
 def beyond_block_scales(operation: Operation) -> str | None:
-    """For a kernel whose only decoding is that of `scale_block`, with one B."""
+    """For a kernel whose only decoding is that of `scale_block`."""
     if operation.scale_block:
-        return "block scales with two weights" if operation.products > 1 else None
+        return None
     return next((f"{side.upper()} as {one}" for side, one in operation.factors.items() if one.decodes), None)
 
 

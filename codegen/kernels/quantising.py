@@ -35,8 +35,8 @@ def with_whole_blocks(point: Mapping[str, Any], operation: Operation) -> Mapping
 def check_blocks(choices: Choices) -> None:
     if choices.tile[1] % (block := result_block(choices.operation)):
         raise UnworkableError("tile", f"{block} columns of the result share a scale; use a multiple of that for N")
-    if block > 1 and choices.store != "shuffle":
-        raise UnworkableError("store", "a result is quantised as its sums pass through LDS; use shuffle")
+    if block > 1 and choices.store == "direct":
+        raise UnworkableError("store", "a quantised result passes through LDS; use shuffle")
 
 
 def _finishes(choices: Choices) -> bool:
@@ -61,4 +61,4 @@ def strip_for_blocks(choices: Choices, strip: tuple[int, int], run: int, wave_co
 
 def strip_sharers(choices: Choices, cols: int) -> int:
     """The waves whose strips, of so many columns, make up a block."""
-    return max(result_block(choices.operation) // cols, 1) if _finishes(choices) else 1
+    return max(result_block(choices.operation) // cols, 1) if cols and _finishes(choices) else 1

@@ -9,7 +9,6 @@ from typing import Any
 from gemmery.codegen.kernels.instance import kernel_of
 from gemmery.codegen.kernels.instructions import instructions_for
 from gemmery.codegen.kernels.kernel import Point
-from gemmery.codegen.kernels.quantising import with_whole_blocks
 from gemmery.codegen.spec.expressions import ceil_div
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import Target
@@ -57,12 +56,11 @@ def _tiles(space: dict[str, Any], rows: range | None) -> Iterator[tuple[int, int
 
 
 def _adapted(point: Point, operation: Operation) -> Point:
-    """What every kernel needs changed for a second product, reductions and quantised results."""
+    """What every kernel needs changed for a second product and for reductions."""
     m, n, k = point["tile"]
     if operation.products == 2:
         n //= 2 if n >= 128 else 1
-    point = {**point, "tile": (m, n, k), "store": "shuffle" if operation.reduces else point["store"]}
-    return with_whole_blocks(point, operation)
+    return {**point, "tile": (m, n, k), "store": "shuffle" if operation.reduces else point["store"]}
 
 
 @functools.cache

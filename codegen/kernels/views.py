@@ -71,7 +71,5 @@ def views_of(geometry: Geometry, name: str) -> Iterator[Member]:
         case Role.OPERAND:
             yield member(geometry, "views/panel", name, axis=side.axis)
         case Role.SCALES:
-            block = tensor.block_along(side.axis)
-            uniform = block % side.extent == 0 and side.axis != operation.groups.ragged
-            own = f"{side.name}_scales"
-            yield member(geometry, "views/scales", name, own, axis=side.axis, block=block, uniform=uniform)
+            own = f"{matrix_member(geometry, name.removeprefix('s'))}_scales"
+            yield member(geometry, "views/scales", name, own, axis=side.axis, block=tensor.block_along(side.axis))

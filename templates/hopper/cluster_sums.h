@@ -69,7 +69,8 @@ struct ClusterSums {
 
   static DEVICE void finish(const Tile& tile, u32 split, u32 splits, u32 rank) {
     const Output output{tile};
-    const u32 runs = tile.cols > 0 ? greater(tile.rows, 0) * ROW_RUNS : 0;
+    const u32 inside = tile.cols > 0 ? greater(tile.rows, 0) * ROW_RUNS : 0;
+    const u32 runs = QUANTISES ? ceil_div<u32>(inside, WAVE) * WAVE : inside;  // whole warps find the scales
     const u32 share = ceil_div<u32>(runs, splits * WAVE) * WAVE, last = lesser(runs, (split + 1) * share);
     _Pragma("unroll 1") for (u32 first = split * share + thread_id(); first < last; first += BATCH * FINISHERS) {
       const auto row = [&](int b) { return (first + b * FINISHERS) / ROW_RUNS; };

@@ -53,6 +53,13 @@ struct Barrier {
                  "@!done bra again; }"
                  ::"r"(address), "r"(phase) : "memory");
   }
+  DEVICE bool has_ended(u32 phase) const {
+    u32 ended;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; "
+                 "selp.u32 %0, 1, 0, done; }"
+                 : "=r"(ended) : "r"(address), "r"(phase) : "memory");
+    return ended;
+  }
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");

@@ -27,7 +27,7 @@ EPILOGUES = [
     ("bilinear", {}),
     ("y = acc * scale + row; y, relu(y - d)", {"scale": "f32", "row": "bf16[m]", "d": "f16[n,m]"}),
 ]
-FUSION_KEYS = ("epilogue", "operands", "a_op", "b_op", "scale_block")
+FUSION_KEYS = ("epilogue", "operands", "a_op", "b_op", "scale_block", "out_dtype")
 NORM = {"bias": "f32[n]", "gamma": "[n]", "d": "[m,n]"}
 FUSIONS = [
     {"types": ("bf16", "i8"), "b_op": "b * scale", "operands": {"scale": "f32[n]"}},
@@ -99,7 +99,7 @@ def wanted(target, thorough):
             yield {"instruction": "wgmma", "cluster": cluster, "pingpong": pingpong, "layout": layout, "store": "tma"}
         for tile, grouping in product([(16, 128), (128, 176), (192, 96), (256, 128)], GROUPINGS):
             yield {"instruction": "wgmma", "size": tile, "grouping": grouping, "store": "tma", "layout": "rcr"}
-        yield from ({"instruction": "wgmma", **cell} for cell in fitted_cells())
+        yield from ({"instruction": "wgmma", **cell} for cell in (*fitted_cells(), *quantising_cells()))
 
 
 def fitted_cells():
@@ -131,6 +131,19 @@ def fitted_cells():
     heavy = {"epilogue": "gelu(acc + bias) + d", "operands": {"bias": "[n]", "d": "[m,n]"}, "types": ("bf16", "bf16")}
     for size, pingpong in [((128, 256), False), ((192, 128), False), ((128, 128), True), ((128, 160), True)]:
         yield {"size": size, "pingpong": pingpong, "store": "tma", "layout": "rcr", **heavy}
+
+
+def quantising_cells():
+    """Quantised results beside operands, other results, reductions and norms, with the blocks either way round."""
+    operands = {"epilogue": "relu(acc + bias) + d", "operands": {"bias": "f32[n]", "d": "bf16[m,n]"}}
+    two = {"epilogue": "acc, relu(acc)", "out_dtype": ("e4m3/128", "bf16")}
+    usual = {"types": ("bf16", "bf16"), "layout": "rcr", "out_dtype": "e4m3/128", "aligned": "all", "schedule": "tiles"}
+    straight, turned = {"size": (128, 128), "store": "tma"}, {"size": (56, 128), "store": "shuffle", "pingpong": False}
+    for fusion, way in product((operands, two, two | {"out_dtype": ("mxfp8", "e4m3/128")}), (straight, turned)):
+        yield usual | fusion | way
+    yield usual | straight | FUSIONS[10] | {"out_dtype": ("mxfp8", "bf16"), "cluster": (1, 2)}
+    yield usual | straight | FUSIONS[10] | {"out_dtype": ("mxfp8", "bf16"), "store": "shuffle"}
+    yield usual | straight | {"epilogue": "acc, row_sum(acc)", "out_dtype": ("e4m3/128", "f32"), "store": "shuffle"}
 
 
 def draw(target, fixed, chance):

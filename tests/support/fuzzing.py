@@ -2,7 +2,7 @@
 
 A seed gives an operation and an instance of it, and then problems with random sizes, strides, pointer offsets, splits
 and compute units. Outputs and workspace start poisoned, and every array lies between guard bytes. Every
-third seed multiplies low-bit formats.
+third seed multiplies low-bit formats, and every sixth quantises its result.
 
     PYTHONPATH=tests python -m support.fuzzing sim:gfx942 cuda:0 --seeds 100 --cases 50 -j 8
 """
@@ -133,8 +133,11 @@ class Scatterer:
         skew = chance.choice([0, 1, 2, 3, 4, 7]) if wild else chance.choice([0, 16])
         return self._rig.put(values, strides, skew=skew, mutable=mutable)
 
-    def blank(self, shape, dtype):
-        return self.put(np.full(shape, -1, f"i{np.dtype(dtype).itemsize}").view(dtype), mutable=True)
+    def blank(self, shape, dtype, tame=False):
+        return self.put(np.full(shape, -1, f"i{np.dtype(dtype).itemsize}").view(dtype), mutable=True, tame=tame)
+
+    def blank_tamely(self, shape, dtype):
+        return self.blank(shape, dtype, tame=True)
 
 
 def draw_sizes(chance, instance, multiple):
@@ -204,15 +207,18 @@ def fuzz(device_name, seed, cases):
     """The instance, how many cases ran on it, and what went wrong."""
     device = open_device(device_name)
     chance = random.Random(f"{device.target.name} {seed}")
-    fusion = LowBit.draw(chance) if seed % 3 == 0 else draw_fusion(chance)
+    fusion = {0: LowBit.draw, 3: LowBit.draw, 5: LowBit.draw_quantising}.get(seed % 6, draw_fusion)(chance)
     layout = chance.choice(["rcr"] * 3 + list(map("".join, product("rc", repeat=3))))
     grouping = chance.choice(["none"] * 4 + ["packed", "list"])
     if isinstance(fusion, LowBit):
         operation = fusion.operation(layout, grouping)
     else:
         operation = operation_of(fusion, device.target, layout, grouping)
-    instance, folder = draw_instance(chance, device.target, operation), Settings.current().cache_path / "fuzz"
-    folder /= f"{device.target.name}-{seed}"
+    return try_out(device, fusion, draw_instance(chance, device.target, operation), seed, cases)
+
+
+def try_out(device, fusion, instance, seed, cases):
+    folder = Settings.current().cache_path / "fuzz" / f"{device.target.name}-{seed}"
     faults, ran = list(build_instances([instance], folder, jobs=1).failures.values()), 0
     for attempt in range(0 if faults else 12 * cases):
         try:

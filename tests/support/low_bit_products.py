@@ -2,7 +2,8 @@
 
 The matrices take every code, and scales of one of three kinds. "grid" scales are powers of two, with which every
 weight is exact in A's type. "rough" ones have all their digits. "extreme" ones span the range of their type from row
-to row, and include a zero and a NaN.
+to row, and include a zero and a NaN. A result that is quantised has exact sums, so it must have the very codes and
+scales that the manual's rules give.
 """
 
 from collections.abc import Mapping
@@ -15,10 +16,11 @@ import gemmery
 from gemmery.codegen.spec.definition import define, parse_dtypes
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.formats import FORMATS
-from support.low_bit import ELEMENTS, Arrays, block_of, pack
+from support.low_bit import ELEMENTS, Arrays, block_of, pack, quantised
 from support.reference import assert_close, product, wide
 
 _WIDE = ("f16", "bf16", "f32")
+RESULTS = ("e4m3/128", "mxfp4", "mxfp8", "e5m2/128", "i8/32:f32", "i4/64:f32")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class LowBit:
     b: Kind
     pair: bool = False
     keywords: Mapping = field(default_factory=dict)
+    result: str = "f32"
 
     @staticmethod
     def draw(chance):
@@ -68,6 +71,16 @@ class LowBit:
         )
         return LowBit(a, b, chance.random() < 0.2)
 
+    @staticmethod
+    def draw_quantising(chance):
+        plain, blocks = (Kind("bf16"), Kind("bf16")), (Kind("e4m3/128", "f32"), Kind("e4m3/128x128", "f32"))
+        a, b = chance.choice([plain, plain, blocks, blocks, (Kind("e4m3"), Kind("e4m3")), (plain[0], Kind("mxfp4"))])
+        return LowBit(a, b, chance.random() < 0.3, result=chance.choice(RESULTS[:2] + RESULTS))
+
+    @property
+    def quantises(self):
+        return self.result != "f32"
+
     @property
     def epilogue(self):
         return "acc0 - 2 * acc1" if self.pair else "acc"
@@ -76,11 +89,13 @@ class LowBit:
         """In that layout, as far as the formats allow it."""
         along_k = [kind.nibbles or kind.prepared for kind in (self.a, self.b)]
         layout = ("r" if along_k[0] else layout[0]) + ("c" if along_k[1] else layout[1]) + layout[2]
-        return define(*parse_dtypes((str(self.a), str(self.b))), layout, self.epilogue, None, "f32", grouping)
+        layout = layout[:2] + "r" if self.quantises else layout
+        return define(*parse_dtypes((str(self.a), str(self.b))), layout, self.epilogue, None, self.result, grouping)
 
     def fitted(self, sizes):
         """The next sizes that the formats can have."""
         multiples = [16 if kind.prepared else 1 for kind in (self.a, self.b)]
+        multiples[1] = max(multiples[1], 1 + Kind(self.result).nibbles)
         multiples.append(max((1 + kind.nibbles) * (16 if kind.prepared else 1) for kind in (self.a, self.b)))
         return tuple(size + -size % multiple for size, multiple in zip(sizes, multiples, strict=True))
 
@@ -88,12 +103,13 @@ class LowBit:
 def check(rig, case, sizes, form="single", layout="rc", groups=None, scales=None):
     """`groups` are a list's sizes, or where packed groups end."""
     random = np.random.default_rng(sizes)
-    scales = scales or random.choice(["grid", "rough", "extreme"])
+    scales = "grid" if case.quantises else scales or random.choice(["grid", "rough", "extreme"])
     shapes = [case.fitted(own) for own in (groups if form == "list" else [sizes])]
     batch = (len(groups or "abc"),)
     batches = {"batched": (batch, batch), "shared": (batch, ()), "packed": ((), batch)}.get(form, ((), ()))
     # Hopper sums fp8 products in fewer bits than f32 has, which only elements on a grid are proof against.
     coarse = rig.device.startswith("cuda") and all(kind.element.startswith("e") for kind in (case.a, case.b))
+    coarse = coarse or case.quantises
     calls, wanted = [], []
     for m, n, k in shapes:
         # Only one side is extreme, so that f32 holds the products.
@@ -103,7 +119,7 @@ def check(rig, case, sizes, form="single", layout="rc", groups=None, scales=None
         ends = [*groups[:-1], m] if form == "packed" else None
         wanted.append([_expected(rig, case, a, weights, ends, rounded) for rounded in _roundings(case)])
         there = tuple(_put(rig, case.b, one, layout[1] == "c", transposed=True) for one in weights)
-        out = rig.blank(wanted[-1][0][0].shape, np.float32)
+        out = _blank(rig, case, wanted[-1][0][0].shape)
         calls.append((_put(rig, case.a, a, layout[0] == "r"), there if case.pair else there[0], out))
 
     keywords = {**case.keywords, "epilogue": case.epilogue}
@@ -117,7 +133,28 @@ def check(rig, case, sizes, form="single", layout="rc", groups=None, scales=None
     else:
         rig.run(a, b, out, **keywords)
     for out, choices in zip(outs, wanted, strict=True):
-        _compare(rig.get(out), choices, scales)
+        if case.quantises:
+            _compare_codes(Arrays.of(out, rig.get), choices[0][0])
+        else:
+            _compare(rig.get(out), choices, scales)
+
+
+def _blank(rig, case, shape):
+    if not case.quantises:
+        return rig.blank(shape, np.float32)
+    kind, (*rows, n) = Kind(case.result.partition(":")[0]), shape
+    blank = getattr(rig, "blank_tamely", rig.blank) if kind.nibbles else rig.blank
+    data = blank((*rows, n // 2), np.uint8) if kind.nibbles else blank(shape, ELEMENTS[kind.element])
+    blocks = -(-n // block_of(kind.name, 1, n)[1])
+    return gemmery.Quantized(kind.name, data, rig.blank((*rows, blocks), np.float32 if "/" in kind.name else np.uint8))
+
+
+def _compare_codes(got, exact):
+    """By value, since the sign of a sum of zeros depends on its order."""
+    if exact.size:
+        expected = quantised(exact, got.format)
+        np.testing.assert_array_equal(got.scales, expected.scales, "scales are wrong")
+        np.testing.assert_array_equal(got.values(), expected.values(), "codes are wrong")
 
 
 def _matrix(random, kind, shape, scales, other, coarse):

@@ -7,7 +7,7 @@ from gemmery.codegen.spec.tensors import BASIC_FORMS, INDEXED_FORMS, Form, Role
 HOPPER = Kernel(
     name="hopper",
     instructions=("wgmma",),
-    forms=BASIC_FORMS | INDEXED_FORMS | {Form(Role.ZEROS)},
+    forms=BASIC_FORMS | INDEXED_FORMS | {Form(Role.ZEROS), Form(Role.OUTPUT_SCALES)},
     least_bits=4,
     ragged=("m", "k"),
     undecoded=decoding.undecoded,

@@ -11,6 +11,8 @@ from gemmery.codegen.kernels.hopper.decoding import Grids
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
 from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
 from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, GRAIN, TALL_BOX, counts_groups
+from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, scale_pitch
+from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
 from gemmery.codegen.spec.axes import STREAMING_BYTES, STREAMING_ROWS
 from gemmery.codegen.spec.tensors import Role
@@ -23,6 +25,7 @@ def context(geometry: Hopper) -> dict[str, object]:
     immediates = [] if element.is_integer else [1, 1]
     if element.bits == 16:
         immediates += [int(not side.k_major) for side in geometry.sides if side.decoding == "instruction"]
+    defers = geometry.defers_store and not geometry.store.parks
     return {
         "sides": [
             side_context(geometry, side) | {"cut": geometry.cuts(side), "line_bytes": line_bytes(side, geometry.depth)}
@@ -37,9 +40,10 @@ def context(geometry: Hopper) -> dict[str, object]:
         "consumer": _consumer(geometry),
         "grids": Grids.of(operation, geometry.depth) if geometry.chunk else None,
         # Where groups differ in K, a piece of work may have no steps.
-        "keeps_sums": geometry.defers_store and not operation.groups.listed and operation.groups.ragged != "k",
+        "keeps_sums": defers and not operation.groups.listed and operation.groups.ragged != "k",
         "waits_late": operation.groups.is_batch and not geometry.scale_warps,
         "wgmma_widths": range(GRAIN, geometry.cols + 1, GRAIN) if narrows else (),
+        "wgmma_cols": part_cols(*geometry.sides),
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
         "has_own_cluster": (geometry.cluster_size > 1 or geometry.holds_rows) and not geometry.schedule.in_cluster,
         "has_outbox": geometry.choices.store == "tma",
@@ -58,6 +62,8 @@ def _stores(geometry: Hopper) -> dict[str, object]:
     schedule, store = geometry.schedule, geometry.choices.store
     if schedule.in_cluster:
         return {"stores": []}
+    if geometry.store.team:
+        return {"stores": ["pool"]}
     if not schedule.has_partials or store == "shuffle":
         return {}
     return {"stores": ["wide", *[store] * schedule.has_whole_tiles], "partial_store": "wide", "slot_panels": True}
@@ -112,7 +118,11 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
         tall = min(TALL_BOX, geometry.cols)
         yield line("a tile's rows of A come in grains, and are loaded in boxes", GRAIN=GRAIN, TALL_BOX=tall)
     yield line("warpgroups that multiply", CONSUMERS=geometry.consumers)
-    yield line("one wgmma's depth", PART_K=geometry.instruction.k)
+    yield line("one wgmma's depth and width", PART_K=geometry.instruction.k, PART_COLS=part_cols(*geometry.sides))
+    if operation.scale_block:
+        left, right = (grain(operation, side) for side in geometry.sides)
+        yield line("rows and columns that share a scale", LEFT_GRAIN=left, RIGHT_GRAIN=right)
+        yield line("the words of one K step's scales in LDS", SCALE_PITCH=scale_pitch(operation, *geometry.sides))
     yield line("threads that free a stage with one arrival", RELEASERS=releasers)
     yield line("whether consumers take tiles in turn", PINGPONG=pingpong)
     yield line("whether one then passes over the other's operands", SKIPS_UNSEEN=pingpong and bool(geometry.staged))
@@ -120,8 +130,10 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
     yield line("whether tensor maps come from a table", MAPS_IN_MEMORY=operation.groups.listed)
     yield line("the columns that a warp stores at a time", BOX_COLS=store.strip[1])
     yield line("a box of each output, and how many such sets", BOX_SET_BYTES=store.offsets[-1], BOX_SETS=store.sets)
+    yield line("whether any result is quantised", QUANTISES=bool(operation.out_scales))
+    yield line("the columns that are quantised together", QUANTISED_COLS=max(result_block(operation), store.strip[1]))
     yield line("the columns of a turned box that TMA takes at a time", PIECE_COLS=store.piece)
-    yield line("whether results leave during the next tile", DEFERS_STORE=geometry.defers_store)
+    yield line("whether results leave during the next tile", DEFERS_STORE=geometry.defers_store and not store.parks)
     yield line("boxes of each of the epilogue's operands in a stage", STAGED_BOXES=store.staged_boxes)
     yield line("whether they all go to registers before the formula starts", READS_AT_ONCE=geometry.reads_at_once)
     yield line("whether the epilogue's rows are the kernel's columns", FLIPPED=geometry.flipped)

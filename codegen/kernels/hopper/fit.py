@@ -10,6 +10,7 @@ from gemmery.codegen.kernels.hopper.decoding import DEPTHS, chunk_depth, decodes
 from gemmery.codegen.kernels.hopper.fit_memory import fit_memory
 from gemmery.codegen.kernels.hopper.fit_store import Store
 from gemmery.codegen.kernels.hopper.groups import TALL_BOX, is_elastic, picks_rows
+from gemmery.codegen.kernels.hopper.promoting import part_cols, promotes, promoting_registers, scales_vary
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
 from gemmery.codegen.spec.expressions import ceil_div, round_up
@@ -45,7 +46,8 @@ class Hopper(Geometry):
     @property
     def relay_steps(self) -> int:
         """A tile's store takes about as long as this many steps. The ring must hold them, and the one before."""
-        shared = self.waves_down > 4 and not (self.schedule.in_cluster or self.holds_rows or self.defers_store)
+        shared = self.waves_down > 4 and not (self.schedule.in_cluster or self.holds_rows or self.store.team > 1)
+        shared = shared and (self.store.parks or not self.defers_store)
         return min(self.stages - 1, max(_RELAY_BYTES // self.right.stored.bytes(self.depth), 1)) * shared
 
     @property
@@ -75,7 +77,7 @@ def fit(choices: Choices) -> Hopper:
     left, right = _orient(choices)
     instruction = instructions_for("wgmma", choices.target, left.factor.multiplied, right.factor.multiplied)[0]
     left, right = left.decoded(instruction.a.dtype, "registers"), right.decoded(instruction.b.dtype, "registers")
-    shape = f"64x{right.extent}x{instruction.k}"
+    shape = f"64x{part_cols(left, right)}x{instruction.k}"
     if choices.instruction_shape not in (None, shape, instruction.shape):
         raise UnworkableError("instruction_shape", "wgmma is as wide as the tile; leave this out")
     _check_operands(choices, instruction, left, right)
@@ -85,7 +87,7 @@ def fit(choices: Choices) -> Hopper:
     decodes = decodes_weights(operation)
     has_grids = bool(operation.b.scales or operation.b.zeros)
     picks = picks_rows(choices, left, right)
-    roomy = picks or (has_grids and (decodes or consumers == 2))
+    roomy = picks or (has_grids and decodes)
     split = _SPLITS_WITH_SCALES.get(consumers) if roomy else _REGISTER_SPLITS[consumers]
     lane_sums = left.extent // groups * right.extent // 128
     matrix_bytes = _stage_bytes(left, depth), _stage_bytes(right, depth)
@@ -114,13 +116,14 @@ def fit(choices: Choices) -> Hopper:
 
     # A wgmma reads 64 + COLS rows of 32 bytes at 128 bytes a clock, and multiplies for COLS / 2 clocks.
     rate = min(instruction.rate, instruction.rate * 2 * right.extent // (64 + right.extent))
-    rate = rate * 2 // 3 if _scales_vary(operation, right) else rate  # each sum then needs a product of its own
+    rate = rate * 2 // 3 if scales_vary(operation, right) else rate  # each sum then needs a product of its own
     rate = decoding_rate(instruction.rate, left.stored, right.extent, consumers) if decodes else rate
     short = left.extent * right.extent * depth * operation.products < _SHORT_STEP * rate
     converts_much = left.decoding == "registers" and left.extent > 64  # and so needs the other warps' clocks
     producers = 4 if short and not (has_grids or picks or converts_much or store.exchange_bytes) else 1
     loading_warps = 4 if split or picks or (decodes and has_grids) else producers + has_grids
-    read_rows = right.extent + (16 if decodes else 64)  # that one wgmma costs LDS, at 32 bytes each
+    parts = right.extent // part_cols(left, right)
+    read_rows = right.extent + (16 if decodes else 64 * parts)  # that 64 rows' wgmmas cost LDS, at 32 bytes each
     in_cluster = SCHEDULES[choices.schedule].in_cluster
     geometry = Hopper(
         choices=choices,
@@ -139,7 +142,7 @@ def fit(choices: Choices) -> Hopper:
         store_run=store.run,
         memory=memory,
         persistent=not in_cluster,
-        flipped=in_cluster and right.axis != ("n" if operation.out_order == "r" else "m"),
+        flipped=bool(in_cluster or store.team) and right.axis != ("n" if operation.out_order == "r" else "m"),
         boxes=dict(_boxes(choices, left, right, store)),
         resident=1,
         occupancy=1,
@@ -153,7 +156,7 @@ def fit(choices: Choices) -> Hopper:
         chunk=chunk_depth(depth, available - registers) * decodes,
         store=store,
         holds_rows=bool(store.exchange_bytes),
-        defers_store=_defers_store(choices, left, right, groups, available - registers),
+        defers_store=store.parks or _defers_store(choices, left, right, groups, available - registers),
         reads_at_once=reads_at_once,
         register_split=split,
     )
@@ -176,16 +179,11 @@ def _working_registers(choices: Choices, left: Side, right: Side, store: Store) 
     """What a lane needs beside its sums."""
     operation = choices.operation
     registers = 28 + 28 * (store.turned and bool(store.staged))  # such operands are read an element at a time
-    if left.factor.multiplied.is_fp8 and left.decoding == "instruction":
-        return registers + right.extent // 2 + (right.extent // 4 + 16) * _scales_vary(operation, right)
+    if promotes(left):
+        return max(registers, promoting_registers(operation, left, right))
     if decodes_weights(operation):
         return registers + 40
     return registers + (choices.tile[2] // 4 + 8) * (left.decoding == "registers")
-
-
-def _scales_vary(operation: Operation, right: Side) -> bool:
-    """Along a tile's columns."""
-    return bool(operation.scale_block and operation.scale_block[right.axis == "n"] % right.extent)
 
 
 def _boxes(choices: Choices, left: Side, right: Side, store: Store) -> Iterator[tuple[str, tuple[int, int]]]:
@@ -213,7 +211,7 @@ def _defers_store(choices: Choices, left: Side, right: Side, groups: int, spare_
     operation, atoms = choices.operation, left.extent // groups // 64
     busy = left.factor.multiplied.is_fp8 or converted_side(operation)
     heavy = operation.formula.cost >= HEAVY_FORMULA  # then consumers relay, which hides the store with the formula
-    if choices.store != "tma" or choices.pingpong or busy or heavy or operation.formula.norm:
+    if choices.store != "tma" or choices.pingpong or busy or heavy or operation.formula.norm or operation.out_scales:
         return False
     results = atoms * right.extent // 2 * sum(out.size for out in operation.outs) // 4
     matrices = any(len(kind.axes) == 2 for kind in operation.inputs.values())

@@ -7,7 +7,9 @@ from gemmery.codegen.kernels.geometry import Side, TooLargeError, UnworkableErro
 from gemmery.codegen.kernels.hopper.decoding import Grids, decodes_weights
 from gemmery.codegen.kernels.hopper.fit_store import Store, fit_store
 from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, counts_groups
+from gemmery.codegen.kernels.hopper.promoting import promotes, scale_pitch
 from gemmery.codegen.kernels.memory import SharedMemory
+from gemmery.codegen.spec.expressions import ceil_div
 
 _MOST_STAGES = 16
 # A store is made smaller to gain a stage: with narrower boxes up to so many stages, and with one set up to fewer.
@@ -25,7 +27,7 @@ def scale_bytes(choices: Choices, left: Side, right: Side) -> int:
     operation = choices.operation
     if decodes_weights(operation):
         return sum(Grids.of(operation, choices.tile[2]).bytes(operation.products * left.extent))
-    return 4 * (left.extent + right.extent) * bool(operation.scale_block)
+    return 2 * 4 * scale_pitch(operation, left, right) if operation.scale_block else 0
 
 
 def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_bytes: int) -> Shares:
@@ -44,9 +46,9 @@ def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_
         fixed = memory(0, store).size
         return min((choices.target.lds_per_block - fixed) // (memory(1, store).size - fixed), _MOST_STAGES)
 
-    store = fit_store(choices, left, right, stage_bytes, 64)
+    store = fit_store(choices, left, right, consumers, stage_bytes, 64)
     if store.turned:  # whose lines are as long, however narrow its boxes are
-        narrow = fit_store(choices, left, right, stage_bytes, 32)
+        narrow = fit_store(choices, left, right, consumers, stage_bytes, 32)
         store = narrow if store.staged or most(store) < min(most(narrow), _AMPLE_STAGES) else store
     if most(store) < min(most(single := store._replace(sets=1)), _ENOUGH_STAGES):
         store = single
@@ -55,4 +57,9 @@ def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_
         raise TooLargeError("tile", f"two stages need {memory(2, store).size} bytes of LDS; use a smaller tile")
     if not 2 <= stages <= most(store):
         raise UnworkableError("stages", f"{stages} cannot work with this tile; use 2 to {most(store)}")
+    may_park = promotes(left) or (choices.operation.out_scales and left.decoding == "instruction")
+    if may_park and choices.store == "tma" and not (choices.pingpong or store.exchange_bytes):
+        boxes = ceil_div(right.extent, store.strip[1]) * left.extent // (64 * consumers)
+        if most(parked := store._replace(sets=boxes, parks=True)) >= stages:
+            store = parked
     return Shares(store, stages, memory(stages, store))

@@ -9,9 +9,12 @@ from gemmery.codegen.kernels.access import REDUCE_RUN
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side, UnworkableError, strip_planes, widest_run
 from gemmery.codegen.kernels.hopper.groups import GRAIN, is_elastic
+from gemmery.codegen.kernels.quantising import result_block, strip_for_blocks
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.expressions import ceil_div, round_up
 from gemmery.codegen.spec.operation import Operation
+
+_POOLED_RUN = 16  # sums that a lane quantises together
 
 
 class Store(NamedTuple):
@@ -25,9 +28,11 @@ class Store(NamedTuple):
     staged: tuple[str, ...] = ()  # the epilogue's operands that TMA brings through the stages
     staged_boxes: int = 0  # of each in one stage
     exchange_bytes: int = 0  # of LDS, for a norm's statistics
+    parks: bool = False  # whether there is a set for every box of a tile, which leave during the next tile
+    team: int = 0  # the warpgroups that turn their sums over together, where a quantised result's blocks run down them
 
 
-def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int, widest: int) -> Store:
+def fit_store(choices: Choices, left: Side, right: Side, consumers: int, stage_bytes: int, widest: int) -> Store:
     operation = choices.operation
     widths = [width for width in (64, 32, 16, 8) if right.extent % width == 0]
     if SCHEDULES[choices.schedule].in_cluster:
@@ -36,6 +41,8 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int, wides
                 "store", f"{choices.schedule} passes one tile through LDS; use shuffle, and no pingpong"
             )
         return Store((0, 0), REDUCE_RUN, 0)
+    if operation.out_scales and left.axis == "n":
+        return _pool(choices, left.extent // (1 if choices.pingpong else consumers), right.extent)
     if choices.store == "direct":
         return Store((0, 0), 2, 0)
     if choices.store == "shuffle":
@@ -43,11 +50,13 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int, wides
         width = next((width for width in widths if width * planes <= 64), widths[-1])
         # Unaligned runs would go out an element at a time, so neighbouring lanes take neighbouring elements instead.
         run = min(widest_run(operation), width) if choices.aligned == "all" else 1
+        if operation.out_scales:
+            (_, width), run = strip_for_blocks(choices, (16, width), min(widest_run(operation), width), right.extent)
         return Store((16, width), run, 16 * width * 4 * planes)
 
     turned = operation.outputs["out"].axes[-1] != right.axis
     _check_tma(choices, right, turned)
-    written = sum(out.size for out in operation.outs)
+    written = sum(out.bytes(1) for out in operation.outs)
     if operation.formula.norm:
         # Narrow boxes leave room for two sets of every block's statistics, and the merged ones.
         exchange_bytes = (2 * choices.cluster[1] + 1) * left.extent * 8 * (1 + choices.pingpong)
@@ -55,11 +64,11 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int, wides
 
     like_out = operation.outputs["out"].axes
     staged = {name: one.dtype.size for name, one in operation.inputs.items() if one.axes == like_out}
+    if operation.out_scales and not any(len(one.axes) == 2 for one in operation.inputs.values()):
+        widths = [128] * (right.extent % 128 == 0) + widths
     if turned:  # the last box may be narrower than the others
         widths = [width for width in (64, 32, 16) if width < right.extent + 16 and width <= widest]
     width = _box_width(widths, [written, *staged.values()])
-    if operation.scale_block:
-        width = min(width, 32)  # which leaves room for the stages' scales
     box_bytes, across = left.extent * width * sum(staged.values()), ceil_div(right.extent, width)
     boxes = max(
         (count for count in range(1, across + 1) if across % count == 0 and count * box_bytes <= stage_bytes), default=0
@@ -70,8 +79,24 @@ def fit_store(choices: Choices, left: Side, right: Side, stage_bytes: int, wides
     )
 
 
+def _pool(choices: Choices, rows: int, cols: int) -> Store:
+    """Each warpgroup has `rows`. A strip gives every lane of the team a run."""
+    operation = choices.operation
+    if choices.store != "shuffle" or choices.schedule != "tiles" or operation.reduces:
+        reason = "with the waves along N, wgmma quantises a result only with shuffle, whole tiles and no reduction"
+        raise UnworkableError("store", f"{reason}; use those, or waves along M")
+    span = math.lcm(rows, result_block(operation))
+    team, run = span // rows, _POOLED_RUN // operation.products
+    while run > REDUCE_RUN and 128 * run >= 2 * rows * cols:
+        run //= 2
+    lines = round_up(128 * run // rows, 8)
+    return Store((lines, span), run, operation.products * lines * (span + 4) // team, team=team)
+
+
 def _boxes(operation: Operation, width: int, rows: int) -> Store:
     """For sets that so many rows share. The swizzle needs each box aligned."""
+    if rows == 16 and any(out.bytes(width) < 16 for out in operation.outs):
+        raise UnworkableError("store", "tma stores 16 bytes of each result at a time, which is too many; use shuffle")
     offsets = tuple(accumulate((round_up(out.bytes(rows * width), 1024) for out in operation.outs), initial=0))
     return Store((16, width), 2, offsets[-1] * 16 // rows, 2, offsets)
 

@@ -3,6 +3,7 @@
 from gemmery.codegen.kernels.hopper.copies import can_copy
 from gemmery.codegen.kernels.hopper.fit import HEAVY_FORMULA, converted_side
 from gemmery.codegen.kernels.kernel import Point
+from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import Target
 
@@ -29,4 +30,12 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
             point = {**point, "pingpong": False}
     if point["schedule"] == "stream_k" and operation.groups.ragged and point["tile"][1] > 192:
         point = {**point, "tile": (point["tile"][0], 192, point["tile"][2])}  # a wider one would spill
-    return point
+    return _with_whole_blocks(point, operation) if operation.out_scales else point
+
+
+def _with_whole_blocks(point: Point, operation: Operation) -> Point:
+    """For a quantised result. A narrow tile is widened to a block; any other that blocks do not divide is refused."""
+    m, n, k = point["tile"]
+    turned = converted_side(operation) == "b" or m % 64 or point.get("waves", (0, 0))[0] == 1
+    store = "tma" if point["store"] == "tma" and not turned else "shuffle"
+    return {**point, "tile": (m, max(n, result_block(operation)), k), "store": store}

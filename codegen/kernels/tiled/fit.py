@@ -16,7 +16,7 @@ from gemmery.codegen.kernels.geometry import (
 from gemmery.codegen.kernels.instructions import Instruction
 from gemmery.codegen.kernels.kernel import Point
 from gemmery.codegen.kernels.memory import SharedMemory
-from gemmery.codegen.kernels.quantising import strip_for_blocks
+from gemmery.codegen.kernels.quantising import strip_for_blocks, with_whole_blocks
 from gemmery.codegen.kernels.tiled import estimates
 from gemmery.codegen.kernels.tiled.decoding import is_low_bit, recipes, scale_depth, scale_rows
 from gemmery.codegen.kernels.tiled.share import Share, Ways, skips_lds, sum_sets
@@ -39,6 +39,7 @@ class Tiled(Geometry):
 
 
 def adapt(point: Point, target: Target, operation: Operation) -> Point:
+    point = with_whole_blocks(point, operation)
     m, n, k = point["tile"]
     if any(one.formula for one in operation.factors.values()) and target.generation.startswith("rdna"):
         m = min(m, 64)  # their temporaries would not fit RDNA's registers beside a larger tile's sums

@@ -125,12 +125,12 @@ def run(description: str | None, draw: Callable[[int], Sequence[Case]]) -> list[
     chosen = [choice(case.problem) for case in cases]
     compile_into_cache(list({one.name: one for one in chosen}.values()), Settings.current()).raise_failures()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in microseconds")
-    print(f"{'case':34}{'peer':>9}{'ours':>9}{'ratio':>7}  error/peer's     instance")
+    print(f"{'case':40}{'peer':>9}{'ours':>9}{'ratio':>7}  error/peer's     instance")
     results = []
     for case, instance in zip(cases, chosen, strict=True):
         results.append(result := measure(case, instance.name.partition(f"{instance.operation.slug}_")[2]))
         torch.cuda.empty_cache()
-        times = f"{result.name:34}{result.peer_us:9.1f}{result.us:9.1f}{result.ratio:7.2f}"
+        times = f"{result.name:40}{result.peer_us:9.1f}{result.us:9.1f}{result.ratio:7.2f}"
         print(f"{times}  {result.error:.1e}/{result.peer_error:.1e}  {result.instance}", flush=True)
         save(results)
     for group in dict.fromkeys(result.group for result in results):

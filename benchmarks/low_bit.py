@@ -57,28 +57,34 @@ def ours(a: Any, b: Any, out: Any, workspace: Any, **_: Any) -> Any:
     return gemmery.gemm(a, b, out=out, workspace=workspace)
 
 
-def weights_only(group: str, format: str, sizes: Sizes, peer: str, make_peer: Callable[[Any, int], Any]) -> Case:
+def weights_only(
+    group: str, format: str, sizes: Sizes, peer: str, make_peer: Callable[[Any, int], Any], inputs: str = "bf16"
+) -> Case:
     """`make_peer` takes the weight's floats and M, and gives a function of the input and the output."""
     m, n, k = sizes
 
     def make() -> dict[str, Any]:
-        floats = draw(n, k)
-        return {"a": draw(m, k), "b": weight(floats, format), "out": draw(m, n), "peer": make_peer(floats, m)}
+        floats, a = draw(n, k), draw(m, k) if inputs == "bf16" else gemmery.quantize(draw(m, k), inputs)
+        return {"a": a, "b": weight(floats, format), "out": draw(m, n), "peer": make_peer(floats, m)}
 
-    problem = gemmery.Problem(m, n, k, dtype=f"bf16 x {prepared(format)}", target=target())
+    dtype = f"{inputs} x {prepared(format)}" + ":bf16" * (inputs != "bf16")
+    problem = gemmery.Problem(m, n, k, dtype=dtype, target=target())
     peers = {peer: lambda a, out, peer, **_: peer(a, out)}
-    return Case(f"{format} {m}x{n}x{k}", group, problem, make, ours, peers, exact, BF16_ERROR)
+    return Case(f"{inputs} x {format} {m}x{n}x{k}", group, problem, make, ours, peers, exact, BF16_ERROR)
 
 
-def humming(format: str, floats: Any, m: int) -> Any:
+def humming(format: str, floats: Any, m: int, fp8: bool = False) -> Any:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    layer = HummingLayer(*floats.shape, weight_config=dict(HUMMING[format]), torch_dtype=floats.dtype).cuda()
+    inputs = {"dtype": "float8e4m3"} if fp8 else None
+    layer = HummingLayer(*floats.shape, dict(HUMMING[format]), inputs, torch_dtype=floats.dtype).cuda()
     layer.load_from_unquantized(floats)
     layer.transform()
     # It compiles every row of the table that it is given.
     rows = [row for row in get_heuristics_config(layer.humming_config) if row[0] < m <= row[1]]
+    if fp8:
+        return lambda a, out: layer(a.data, outputs=out, input_scale=a.scales, tuning_config=rows)
     return lambda a, out: layer(a, outputs=out, tuning_config=rows)
 
 
@@ -166,6 +172,9 @@ def cases(seed: int) -> list[Case]:
         for label, band in (("few", few), ("many", many))
         for sizes in band
     ]
+    for sizes in few[::2] + many[::2] if find_spec("humming") else ():
+        peer = partial(humming, "i4/128", fp8=True)
+        found.append(weights_only("fp8-i4", "i4/128", sizes, "Humming", peer, "e4m3/row"))
     for format in ("nvfp4", "i4/32"):
         found += [weights_only(format, format, sizes, "our mxfp4", our_mxfp4) for sizes in few[::2] + many[::2]]
     formats = ("i8/row", "e4m3/row", "i8/128") * EACH

@@ -85,10 +85,11 @@ class Traits(NamedTuple):
         operation, (m, n, k), waves = record.operation, record.tile, record.waves[0] * record.waves[1]
         pipeline, schedule = PIPELINES[record.pipeline], SCHEDULES[record.schedule]
         a, b, kernels = operation.a, operation.b, {step.kernel for step in record.launch.steps}
-        # The cost of decoding is in the record's rate.
+        # The cost of decoding is in the record's rate. With a copy engine, that covers any weights that run along K.
+        decoded = a.decodes, b.decodes or (pipeline.engine and b.runs_along_k)
         converted = sum(
-            extent * bool(own.formula or (own.dtype.bits < other.dtype.bits and not own.decodes))
-            for extent, own, other in ((m, a, b), (n, b, a))
+            extent * bool(own.formula or (own.dtype.bits < other.dtype.bits and not decodes))
+            for extent, own, other, decodes in zip((m, n), (a, b), (b, a), decoded, strict=True)
         )
         mapped = {argument.value for argument in record.launch.row or record.launch.arguments if argument.map}
         return Traits(

@@ -28,6 +28,13 @@ CASES = [
     LowBit(BF16, Kind("i8/128", "bf16", "i8")),
     LowBit(BF16, Kind("e4m3/128x128", "f32")),
     LowBit(BF16, Kind("mxfp8")),
+    LowBit(BF16, Kind("i8/128", "bf16")),
+    LowBit(F16, Kind("i8/32", "f16"), pair=True),
+    LowBit(BF16, Kind("i8/row", "bf16")),
+    LowBit(F16, Kind("e4m3")),
+    LowBit(Kind("e4m3/row", "f32"), Kind("i4/128", "bf16")),
+    LowBit(Kind("e4m3"), Kind("i4/128", "f32"), pair=True),
+    LowBit(Kind("e5m2"), Kind("i4/row", "f16")),
 ]
 FORMS = {"single": "none", "batched": "none", "packed": "packed", "list": "list"}
 
@@ -36,7 +43,7 @@ def instances(case, form):
     """The tallest of each row of the space."""
     family = default_instances(HOPPER, case.operation(grouping=FORMS[form]), range(1, 2**31))
     by_height = sorted((one for one in family if one.instruction == "wgmma"), key=lambda one: one.tile)
-    return list({(one.tile[1:], one.cluster, one.schedule): one for one in by_height}.values())
+    return list({(one.tile[1:], one.aligned, one.schedule): one for one in by_height}.values())
 
 
 def trials(turns):

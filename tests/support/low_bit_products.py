@@ -108,7 +108,7 @@ def check(rig, case, sizes, form="single", layout="rc", groups=None, scales=None
     batch = (len(groups or "abc"),)
     batches = {"batched": (batch, batch), "shared": (batch, ()), "packed": ((), batch)}.get(form, ((), ()))
     # Hopper sums fp8 products in fewer bits than f32 has, which only elements on a grid are proof against.
-    coarse = rig.device.startswith("cuda") and all(kind.element.startswith("e") for kind in (case.a, case.b))
+    coarse = rig.device.startswith("cuda") and case.a.element[0] == "e" and case.b.element.startswith(("e", "i4"))
     coarse = coarse or case.quantises
     calls, wanted = [], []
     for m, n, k in shapes:

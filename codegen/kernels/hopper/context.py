@@ -7,7 +7,7 @@ from gemmery.codegen.kernels.access import has_whole_runs
 from gemmery.codegen.kernels.constants import Constants, line
 from gemmery.codegen.kernels.context import side_context
 from gemmery.codegen.kernels.hopper.copies import COPY_CHUNKS, COPY_THREADS, GATHER_THREADS, copied_matrices
-from gemmery.codegen.kernels.hopper.decoding import Grids
+from gemmery.codegen.kernels.hopper.decoding import Grids, widens
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
 from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
 from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, GRAIN, TALL_BOX, counts_groups
@@ -15,6 +15,7 @@ from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, scale_pit
 from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
 from gemmery.codegen.spec.axes import STREAMING_BYTES, STREAMING_ROWS
+from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.tensors import Role
 
 
@@ -38,10 +39,10 @@ def context(geometry: Hopper) -> dict[str, object]:
         "counts_groups": counts_groups(geometry.choices),
         "lists_few": geometry.picks_rows and operation.groups.sorts,
         "consumer": _consumer(geometry),
-        "grids": Grids.of(operation, geometry.depth) if geometry.chunk else None,
+        **(_decoding(geometry) if geometry.chunk else {"grids": None}),
         # Where groups differ in K, a piece of work may have no steps.
         "keeps_sums": defers and not operation.groups.listed and operation.groups.ragged != "k",
-        "waits_late": operation.groups.is_batch and not geometry.scale_warps,
+        "waits_late": operation.groups.is_batch and (geometry.chunk or not geometry.scale_warps),
         "wgmma_widths": range(GRAIN, geometry.cols + 1, GRAIN) if narrows else (),
         "wgmma_cols": part_cols(*geometry.sides),
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
@@ -53,9 +54,23 @@ def context(geometry: Hopper) -> dict[str, object]:
 
 
 def _consumer(geometry: Hopper) -> str:
+    if widens(geometry.operation):
+        return "widening"
     if geometry.converts:
         return "decoding" if geometry.chunk else "converting"
     return "promoting" if geometry.instruction.a.dtype.is_fp8 else "streaming"
+
+
+def _decoding(geometry: Hopper) -> dict[str, object]:
+    operation = geometry.operation
+    tensors = operation.having(Role.SCALES) | operation.having(Role.ZEROS)
+    return {
+        "type": geometry.instruction.a.dtype,
+        "weights": operation.b,
+        "grids": Grids.of(operation, geometry.depth),
+        "grid_tensors": tensors,
+        "has_e4m3": any(one.dtype == DType.E4M3 for one in (operation.b.data, *tensors.values())),
+    }
 
 
 def _stores(geometry: Hopper) -> dict[str, object]:
@@ -112,6 +127,7 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
     if geometry.chunk:
         blocks, size = Grids.of(operation, geometry.depth).blocks, scale_bytes(geometry.choices, *geometry.sides)
         yield line("a row's scales in a stage, and the bytes of all", GRID_BLOCKS=blocks, GRID_BYTES=size)
+        yield line("stages whose scales are loaded together", GRID_SPAN=geometry.grid_span)
         yield line("how much of K is decoded at a time", CHUNK_K=geometry.chunk)
     yield line("groups whose tiles are counted, and where", COUNTED_GROUPS=COUNTED_GROUPS, COUNTS_OFFSET=at["counts"])
     if geometry.elastic:

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Geometry, Side, TooLargeError, UnworkableError, sides_of
 from gemmery.codegen.kernels.hopper.copies import can_copy, check_gather
-from gemmery.codegen.kernels.hopper.decoding import DEPTHS, chunk_depth, decodes_weights, decoding_rate
+from gemmery.codegen.kernels.hopper.decoding import (
+    chunk_depth,
+    decodes_weights,
+    decoding_rate,
+    grid_span,
+    obstacle,
+    widens,
+)
 from gemmery.codegen.kernels.hopper.fit_memory import fit_memory
 from gemmery.codegen.kernels.hopper.fit_store import Store
 from gemmery.codegen.kernels.hopper.groups import TALL_BOX, is_elastic, picks_rows
 from gemmery.codegen.kernels.hopper.promoting import part_cols, promotes, promoting_registers, scales_vary
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
+from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.expressions import ceil_div, round_up
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.tensors import Role, Tensor
@@ -24,7 +32,7 @@ _SHORT_STEP = 640  # clocks; one warp takes about 300 to ask for a stage
 # With one or four, the producer is only the warps that it needs, and all have the same.
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
 _SPLITS_WITH_SCALES = {2: (56, 224), 3: (56, 152)}
-_UNSPLIT_REGISTERS = {1: 255, 4: 96}
+_UNSPLIT_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 _WIDEST_OF_THREE = 192  # ptxas fits each wgmma into the 128 registers that a lane starts with, whatever it gets later
 
 
@@ -35,6 +43,7 @@ class Hopper(Geometry):
     scale_warps: int  # and that put scales in them
     picks_rows: bool  # whether the producer gathers those of A itself
     chunk: int  # the depth that is decoded at a time, if the weights are
+    grid_span: int  # and the stages whose scales are then loaded together
     store: Store
     reads_at_once: bool  # whether the staged operands all go to registers before the formula starts
     register_split: tuple[int, int] | None  # the producer's and a consumer's registers
@@ -75,7 +84,8 @@ def fit(choices: Choices) -> Hopper:
         raise UnworkableError("aligned", "groups in a list, or along K, are not copied; use 'none'")
     check_gather(operation)
     left, right = _orient(choices)
-    instruction = instructions_for("wgmma", choices.target, left.factor.multiplied, right.factor.multiplied)[0]
+    multiplied = DType.E4M3 if widens(operation) else left.factor.multiplied, right.factor.multiplied
+    instruction = instructions_for("wgmma", choices.target, *multiplied)[0]
     left, right = left.decoded(instruction.a.dtype, "registers"), right.decoded(instruction.b.dtype, "registers")
     shape = f"64x{part_cols(left, right)}x{instruction.k}"
     if choices.instruction_shape not in (None, shape, instruction.shape):
@@ -84,7 +94,7 @@ def fit(choices: Choices) -> Hopper:
 
     groups = _warpgroups(choices, left)
     consumers = 2 if choices.pingpong else groups
-    decodes = decodes_weights(operation)
+    decodes = decodes_weights(choices)
     has_grids = bool(operation.b.scales or operation.b.zeros)
     picks = picks_rows(choices, left, right)
     roomy = picks or (has_grids and decodes)
@@ -94,6 +104,8 @@ def fit(choices: Choices) -> Hopper:
     buffer_bytes = matrix_bytes[0] * left.copies + matrix_bytes[1] * right.copies
     store, stages, memory = fit_memory(choices, left, right, consumers, buffer_bytes)
     registers = lane_sums * operation.products + _working_registers(choices, left, right, store)
+    if decodes and registers + 32 <= _UNSPLIT_REGISTERS[consumers]:
+        split = None  # which leaves more for loading the scales
     if registers > (available := split[1] if split else _UNSPLIT_REGISTERS[consumers]):
         raise TooLargeError("tile", f"a lane needs about {registers} registers and has {available}; use a smaller tile")
     if consumers == 3 and right.extent > _WIDEST_OF_THREE:
@@ -153,6 +165,7 @@ def fit(choices: Choices) -> Hopper:
         consumers=consumers,
         producers=producers,
         scale_warps=(loading_warps - 1) * has_grids,
+        grid_span=decodes and grid_span(choices, left.extent, stages, split[0] if split else available),
         chunk=chunk_depth(depth, available - registers) * decodes,
         store=store,
         holds_rows=bool(store.exchange_bytes),
@@ -181,8 +194,8 @@ def _working_registers(choices: Choices, left: Side, right: Side, store: Store) 
     registers = 28 + 28 * (store.turned and bool(store.staged))  # such operands are read an element at a time
     if promotes(left):
         return max(registers, promoting_registers(operation, left, right))
-    if decodes_weights(operation):
-        return registers + 40
+    if decodes_weights(choices):
+        return registers + 40 + (right.extent // 2 + 8) * widens(operation)
     return registers + (choices.tile[2] // 4 + 8) * (left.decoding == "registers")
 
 
@@ -264,11 +277,8 @@ def _check_operands(choices: Choices, instruction: Instruction, left: Side, righ
         raise UnworkableError(
             "cluster", f"{list(choices.cluster)} is over {LARGEST_CLUSTER} blocks; use [2, 1] or [1, 2]"
         )
-    if decodes := decodes_weights(operation):
-        if depth not in DEPTHS:
-            raise UnworkableError("tile", "for wgmma to decode weights, make K 64, 128 or 256")
-        if choices.pingpong or choices.aligned == "copied" or choices.cluster != (1, 1):
-            raise UnworkableError("pipeline", "tma decodes weights with no copy, pingpong or cluster; use prefetch")
+    if (decodes := decodes_weights(choices)) and (refusal := obstacle(choices)):
+        raise refusal
     for side in (right,) if decodes else (left, right):
         line, name = side.stored.within(128), side.tensor.upper()
         if side.factor.scales and side.factor.scales.dtype.bits != 32:

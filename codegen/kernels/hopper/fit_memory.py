@@ -25,7 +25,7 @@ class Shares(NamedTuple):
 def scale_bytes(choices: Choices, left: Side, right: Side) -> int:
     """For each stage."""
     operation = choices.operation
-    if decodes_weights(operation):
+    if decodes_weights(choices):
         return sum(Grids.of(operation, choices.tile[2]).bytes(operation.products * left.extent))
     return 2 * 4 * scale_pitch(operation, left, right) if operation.scale_block else 0
 

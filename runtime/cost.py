@@ -10,7 +10,7 @@ import tomllib
 from importlib import resources
 from typing import NamedTuple
 
-from numpy import maximum, minimum, sqrt, where
+from numpy import ceil, maximum, minimum, sqrt, where
 
 from gemmery.codegen.spec.targets import Target
 from gemmery.runtime.work import Call, Demands, Numbers, Totals, Traits, Work, lay_out
@@ -75,6 +75,13 @@ class Constants(NamedTuple):
     copy_kernel: float
     copy: float  # bytes moved for each one copied
     norm: float  # and for each element
+    # Groups that are packed along M, under a copy engine
+    uneven: float  # pieces that the busiest unit takes beyond its share
+    counting: float  # for each block that is not persistent, to find out whether it has a tile
+    apart: float  # of the lesser of the main loop's time and memory's: large groups wait for one, and small for the other
+    stalled: float  # of the stores' time, in which no load is asked for
+    tail: float  # for each byte of one piece's weights, since the last ones keep too few units asking
+    scattered: float  # bytes that each row of a K tile of weights costs beyond its own
 
 
 class Card(NamedTuple):
@@ -99,9 +106,11 @@ class Estimate(NamedTuple):
 
 
 @functools.cache
-def constants_for(platform: str) -> Constants:
-    file = resources.files("gemmery.instances") / "cost" / f"{platform}.toml"
-    return Constants(**tomllib.loads(file.read_text(encoding="utf-8")))
+def constants_for(platform: str, packed: bool = False) -> Constants:
+    """Groups that are `packed` along M have some of their own on NVIDIA, since their tiles differ from each other."""
+    names = [platform, *["nvidia_packed"] * (packed and platform == "nvidia")]
+    files = (resources.files("gemmery.instances") / "cost" / f"{name}.toml" for name in names)
+    return Constants(**{key: one for file in files for key, one in tomllib.loads(file.read_text("utf-8")).items()})
 
 
 def estimate(
@@ -113,7 +122,9 @@ def estimate(
 def price(kernel: Traits, demands: Demands, work: Work, card: Card, c: Constants) -> Estimate:
     bandwidth = card.memory_gb_per_s / card.clock_ghz * c.bandwidth
     step, l2 = _step(kernel, work, c), _traffic(kernel, work, c)
-    main_loop = (work.steps + c.staggered * work.staggered) * step + c.traffic * l2
+    likely = maximum(work.blocks / work.units + c.uneven, 1) * ceil(work.depth / work.splits)
+    steps = where(demands.packed * kernel.engine * (1 - kernel.stream_k), likely, work.steps)
+    main_loop = (steps + c.staggered * work.staggered) * step + c.traffic * l2
     last_store, earlier_stores = _stores(kernel, demands, work, c, step)
     memory = _memory_bytes(kernel, demands, work, c) / bandwidth
 
@@ -121,18 +132,31 @@ def price(kernel: Traits, demands: Demands, work: Work, card: Card, c: Constants
     start = start + c.ramp * minimum(kernel.ahead, work.steps) * (work.a_step + work.b_step)
     others = _other_kernels(kernel, demands, work, c, bandwidth)
     total = start + _bound(main_loop + earlier_stores, l2, memory) + last_store + others
+    total = total + _unevenness(kernel, demands, work, c, main_loop, earlier_stores, memory)
     clock = card.clock_ghz * 1e9
     terms = main_loop / clock, (last_store + earlier_stores) / clock, memory / clock, others / clock
     return Estimate(total / clock, work.splits, work.blocks, *terms)
+
+
+def _unevenness(
+    kernel: Traits, demands: Demands, work: Work, c: Constants, main_loop: Numbers, stores: Numbers, memory: Numbers
+) -> Numbers:
+    """What packed groups add. Most of their problems are bound by memory, where only these tell instances apart."""
+    line = kernel.tile_k * demands.b_size / demands.products
+    waits = c.apart * main_loop * memory / (main_loop + memory + 1) + c.stalled * stores + memory * (c.scattered / line)
+    ends = c.tail * work.b_step * work.depth / work.splits + c.counting * kernel.in_cluster * work.pieces
+    return demands.packed * kernel.engine * (waits + ends)
 
 
 def _step(kernel: Traits, work: Work, c: Constants) -> Numbers:
     """One K step on one unit."""
     loaded = work.a_step + work.b_step
     load = loaded * (where(kernel.any_inputs, c.unaligned_load, 1) / c.load_rate)
-    multiply = kernel.multiply * (c.multiply + c.tiled_multiply * (1 - kernel.engine)) + c.convert * kernel.conversions
+    multiply = kernel.multiply * (c.multiply + c.tiled_multiply * (1 - kernel.engine)) * work.height
+    multiply = multiply + c.convert * kernel.conversions
     multiply = multiply + loaded * (c.tiled_load * (1 - kernel.engine))
-    lds = (kernel.lds_reads + loaded * (c.lds_write * (kernel.lds_reads > 0))) / c.lds_rate
+    reads = kernel.lds_reads * ((64 + kernel.tile_m * work.height) / (64 + kernel.tile_m))
+    lds = (reads + loaded * (c.lds_write * (kernel.lds_reads > 0))) / c.lds_rate
     unhidden = c.unhidden * (1 - kernel.overlap) / work.together * minimum(multiply, load)
     waits = c.latency / (kernel.ahead * work.together)
     asked = work.a_step * work.a_straddles / kernel.cluster_n + work.b_step * work.b_straddles / kernel.cluster_m
@@ -172,11 +196,11 @@ def _stores(kernel: Traits, demands: Demands, work: Work, c: Constants, step: Nu
     element = where(partial, 4 * demands.products / c.direct_rate, element)
     read = demands.read * where(kernel.staged + kernel.in_cluster, c.staged_read, c.gathered_read)
     read = read * where(kernel.any_outputs, c.unaligned_store, 1)
-    formula = (c.arithmetic * demands.arithmetic + read) * (area * (1 - partial))
+    formula = (c.arithmetic * demands.arithmetic + read) * (area * (1 - partial)) * work.height
     # In a cluster, each block finishes its share of the tile, after it has read that of every other.
     share = 1 / where(kernel.in_cluster, work.splits, 1)
     meeting = c.meeting * kernel.in_cluster * work.splits + (1 - share) * (4 * demands.products * area / c.cluster_rate)
-    out = c.piece + c.group_search * demands.packed + work.area * element * share
+    out = c.piece + c.group_search * kernel.searches + work.area * element * share
     store = out + formula * share + meeting
     beside = c.hidden * c.piece + maximum(store - work.steps / work.pieces * step, read * area * kernel.staged)
     earlier = where(kernel.defers_store, c.hidden * out + formula, store + c.launch * kernel.in_cluster)

@@ -60,5 +60,5 @@ class Table:
             yield np.broadcast_to(seconds, size.shape), np.broadcast_to(splits, size.shape)
 
     def _estimate(self, call: Call, groups: Iterable[Matrices], target: Target) -> Estimate:
-        card, constants = Card.of(target), constants_for(target.platform)
+        card, constants = Card.of(target), constants_for(target.platform, bool(self.demands.packed))
         return estimate(self.traits, self.demands, call, self.totals(groups), self.fills, card, constants)

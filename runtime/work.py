@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from numpy import ceil, floor, maximum, minimum, where
 
-from gemmery.codegen.spec.axes import BAND_ROWS, LARGEST_CLUSTER, PIPELINES, SCHEDULES, STREAMING_BYTES, STREAMING_ROWS
+from gemmery.codegen.spec.axes import (
+    BAND_ROWS,
+    GRAIN,
+    LARGEST_CLUSTER,
+    PIPELINES,
+    SCHEDULES,
+    STREAMING_BYTES,
+    STREAMING_ROWS,
+)
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.record import Record
 from gemmery.runtime.request import Request, Values, row_alignment
@@ -77,6 +85,9 @@ class Traits(NamedTuple):
     any_outputs: Numbers
     copies: Numbers
     gathers: Numbers  # whether A's rows are copied first
+    elastic: Numbers  # whether a tile loads only its share of a packed group's rows
+    narrows: Numbers  # and multiplies no more
+    searches: Numbers  # whether it is sought among packed groups on its own, and not with the next 31
     finishes_lines: Numbers  # in a second kernel
     normalises: Numbers  # there
 
@@ -92,6 +103,10 @@ class Traits(NamedTuple):
             for extent, own, other, decodes in zip((m, n), (a, b), (b, a), decoded, strict=True)
         )
         mapped = {argument.value for argument in record.launch.row or record.launch.arguments if argument.map}
+        packed, arguments = operation.groups.ragged == "m", {argument.name for argument in record.launch.arguments}
+        elastic = packed and pipeline.engine and ("a_edge" in arguments or "a_map" not in arguments)
+        narrows = elastic and not converted and not b.decodes and not a.multiplied.is_fp8
+        second = not kernels.isdisjoint(("reduce", "combine", "normalise"))
         return Traits(
             m, n, k, *record.cluster,
             resident=record.resident,
@@ -115,6 +130,9 @@ class Traits(NamedTuple):
             any_outputs=record.aligned != "all",
             copies="copy" in kernels,
             gathers="gather" in kernels,
+            elastic=elastic,
+            narrows=narrows,
+            searches=packed and (second or not pipeline.engine),
             finishes_lines="normalise" in kernels or "combine" in kernels,
             normalises="normalise" in kernels,
         )  # fmt: skip
@@ -181,6 +199,7 @@ class Work(NamedTuple):
     down: Numbers  # tiles along M in an average matrix
     across: Numbers
     area: Numbers  # of an average tile that lies inside the output
+    height: Numbers  # that is multiplied in one, as a share of the whole
     a_step: Numbers  # bytes that an average K step loads
     b_step: Numbers
     a_readers: Numbers  # clusters that ask for the same bytes of A at about the same time
@@ -254,6 +273,7 @@ def lay_out(kernel: Traits, demands: Demands, call: Call, totals: Totals, fill: 
     height = minimum(down, maximum(floor(BAND_ROWS / (kernel.tile_m * kernel.cluster_m)), 1) * kernel.cluster_m)
     # A copy engine is asked only for the rows that exist, but a packed group's last tile runs on into the next group.
     a_rows = where(kernel.engine * (1 - demands.packed), _whole(rows, demands.a_line), kernel.tile_m)
+    a_rows = where(kernel.elastic, minimum(maximum(rows + GRAIN / 2, GRAIN), kernel.tile_m), a_rows)
     b_rows = where(kernel.engine, _whole(cols, demands.b_line), kernel.tile_n)
     streamable = maximum(kernel.tile_m <= STREAMING_ROWS, totals.b_bytes <= STREAMING_BYTES * matrices)
     a_copied, b_copied = kernel.copies * (call.a_aligned < 16), kernel.copies * (call.b_aligned < 16)
@@ -274,6 +294,7 @@ def lay_out(kernel: Traits, demands: Demands, call: Call, totals: Totals, fill: 
         down=down,
         across=across,
         area=rows * cols,
+        height=where(kernel.narrows, a_rows / kernel.tile_m, 1),
         a_step=a_rows * (kernel.tile_k * demands.a_size),
         b_step=b_rows * (kernel.tile_k * demands.b_size),
         a_readers=maximum(minimum(across, slots / height) / kernel.cluster_n, 1),

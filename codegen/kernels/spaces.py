@@ -14,7 +14,7 @@ from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import Target
 
 _USUAL = {"schedule": "tiles", "aligned": "all", "pingpong": False}
-_CONDITIONS = ("instructions", "generations", "types", "plain", "decoding", "prepared", "heights", "tiles")
+_CONDITIONS = ("instructions", "generations", "types", "plain", "decoding", "prepared", "ragged", "heights", "tiles")
 
 
 def default_points(target: Target, operation: Operation, kind: str, rows: range | None = None) -> Iterator[Point]:
@@ -28,6 +28,8 @@ def default_points(target: Target, operation: Operation, kind: str, rows: range 
         kernel = kernel_of(space["pipeline"])
         applies = kind in space["instructions"] and target.generation in space.get("generations", target.generation)
         if not applies or ("types" in space and kernel.space_types(operation, name) not in space["types"]):
+            continue
+        if space.get("ragged", operation.groups.ragged) != operation.groups.ragged:
             continue
         if space.get("plain") and any(one.formula or one.decodes for one in operation.factors.values()):
             continue

@@ -11,6 +11,7 @@ Grouping = Literal["none", "packed", "list", "packed_k", "gathered", "dispatch",
 # Weights that no other tile reads are marked for L2 to drop first: always up to this tile height, and with taller
 # tiles up to this size, beyond which it measures slower.
 STREAMING_ROWS, STREAMING_BYTES = 64, 128 << 20
+GRAIN = 16  # an elastic tile takes its rows of a packed group so many at a time
 BAND_ROWS = 2048  # of the output, down which tiles are numbered before the next column of them
 LARGEST_CLUSTER = 8  # blocks
 

@@ -29,7 +29,7 @@ FEATURES = {
 PLANTS = {
     "the last bit of a constant": "from gemmery.runtime import cost, table; import math; "
     "c = cost.constants_for('nvidia'); "
-    "table.constants_for = lambda _: c._replace(launch=math.nextafter(c.launch, 0))",
+    "table.constants_for = lambda *_: c._replace(launch=math.nextafter(c.launch, 0))",
     "the reach of tuning": "from gemmery.runtime import tuned; tuned.NEAR = 1.2",
     "where the workspace starts": "from gemmery.runtime import launch; launch.WORKSPACE_ALIGNMENT = 256",
 }

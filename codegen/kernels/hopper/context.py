@@ -10,11 +10,11 @@ from gemmery.codegen.kernels.hopper.copies import COPY_CHUNKS, COPY_THREADS, GAT
 from gemmery.codegen.kernels.hopper.decoding import Grids, widens
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
 from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
-from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, GRAIN, TALL_BOX, counts_groups
+from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, TALL_BOX, counts_groups
 from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, scale_pitch
 from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
-from gemmery.codegen.spec.axes import STREAMING_BYTES, STREAMING_ROWS
+from gemmery.codegen.spec.axes import GRAIN, STREAMING_BYTES, STREAMING_ROWS
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.tensors import Role
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from gemmery.codegen.kernels.access import epilogue_run, unit_axis
 from gemmery.codegen.kernels.hopper.copies import GATHERED, copied_matrices, copy_of, with_copies, with_gather
 from gemmery.codegen.kernels.hopper.fit import Hopper
-from gemmery.codegen.kernels.hopper.groups import GRAIN, picking_rules, windowed
+from gemmery.codegen.kernels.hopper.groups import picking_rules, windowed
 from gemmery.codegen.kernels.launch import launch_of, problem_arguments, workers_at_once
 from gemmery.codegen.kernels.rules import SMALL_SIZES, access_rules
+from gemmery.codegen.spec.axes import GRAIN
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.record import Argument, Launch, Map, Rule
 from gemmery.codegen.spec.tensors import Role

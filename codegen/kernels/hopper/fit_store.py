@@ -8,9 +8,9 @@ from typing import NamedTuple
 from gemmery.codegen.kernels.access import REDUCE_RUN
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side, UnworkableError, strip_planes, widest_run
-from gemmery.codegen.kernels.hopper.groups import GRAIN, is_elastic
+from gemmery.codegen.kernels.hopper.groups import is_elastic
 from gemmery.codegen.kernels.quantising import result_block, strip_for_blocks
-from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.axes import GRAIN, SCHEDULES
 from gemmery.codegen.spec.expressions import ceil_div, round_up
 from gemmery.codegen.spec.operation import Operation
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side
 from gemmery.codegen.kernels.rules import access_rules
-from gemmery.codegen.spec.axes import SCHEDULES
+from gemmery.codegen.spec.axes import GRAIN, SCHEDULES
 from gemmery.codegen.spec.record import Map, Rule
 from gemmery.codegen.spec.tensors import Tensor
 
 COUNTED_GROUPS = 512
-GRAIN = 16  # an elastic tile's rows come in so many
-TALL_BOX = 64  # and TMA brings them so many at a time, while it can
+TALL_BOX = 64  # TMA brings so many of an elastic tile's rows at a time, while it can
 
 
 def counts_groups(choices: Choices) -> bool:

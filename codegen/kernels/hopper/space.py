@@ -24,10 +24,12 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
     if point["pingpong"] and operation.formula.cost >= HEAVY_FORMULA and not operation.formula.norm:
         # One warpgroup is slow to finish a turned tile, and operands too large for its registers hold up the ring.
         matrices = any(len(one.axes) == 2 for one in operation.inputs.values())
-        if "waves" in point:
+        if "waves" in point and not operation.groups.ragged:
             point = {**point, "pingpong": False, "waves": (1, 8)}
         elif matrices and operation.formula.cost >= 2 * HEAVY_FORMULA and point["tile"][1] > 128:
             point = {**point, "pingpong": False}
+    if operation.groups.ragged and "waves" in point:  # a second product has halved N
+        point = {**point, "waves": (1, min(point["waves"][1], point["tile"][1] // 16))}
     if point["schedule"] == "stream_k" and operation.groups.ragged and point["tile"][1] > 192:
         point = {**point, "tile": (point["tile"][0], 192, point["tile"][2])}  # a wider one would spill
     return _with_whole_blocks(point, operation) if operation.out_scales else point

@@ -19,9 +19,16 @@ from gemmery.runtime.cost import Constants, constants_for
 from gemmery.runtime.problem import request_of
 
 TIMINGS = Path(__file__).with_name("h100_timings.jsonl.gz")
+PACKED_TIMINGS = Path(__file__).with_name("h100_group_timings.jsonl.gz")
 _DOUBT = 0.03  # modelled times that differ by about this much are taken to be chosen about as often
 # Few of the timings bear on these two, and they would be bent to explain others' errors.
-_FREE = [name for name in Constants._fields if name not in ("unhidden", "unaligned_load")]
+_OF_GROUPS = ["uneven", "counting", "apart", "stalled", "tail", "picked", "unshared", "scattered"]
+_FREE = [name for name in Constants._fields if name not in ("unhidden", "unaligned_load", *_OF_GROUPS)]
+# Packed groups take the others from that fit, which saw other types and formulas too.
+_FREE_PACKED = [
+    *("cluster_launch", "shallow", "l2_rate", "traffic", "group_search", "hidden", "bandwidth", "idle", "reread_a"),
+    *("reread_b", "write", "second_kernel", "copy_kernel", "copy", *_OF_GROUPS),
+]
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -78,9 +85,10 @@ class Timed(Rows):
         )
 
 
-def refit(lines: Sequence[dict[str, Any]], rounds: int = 12) -> Constants:
+def refit(lines: Sequence[dict[str, Any]], rounds: int = 12, packed: bool = False) -> Constants:
     timed = Timed([line for line in lines if not is_held_out(line)])
-    return fit(timed.regrets, fit(timed.time_errors, FIRST_GUESS, _FREE, rounds), _FREE, rounds)
+    start, free = (constants_for("nvidia"), _FREE_PACKED) if packed else (FIRST_GUESS, _FREE)
+    return fit(timed.regrets, fit(timed.time_errors, start, free, rounds), free, rounds)
 
 
 def score(lines: Sequence[dict[str, Any]], constants: Constants) -> Efficiency:
@@ -90,15 +98,17 @@ def score(lines: Sequence[dict[str, Any]], constants: Constants) -> Efficiency:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("timings", nargs="?", type=Path, default=TIMINGS)
+    parser.add_argument("timings", nargs="?", type=Path)
+    parser.add_argument("--packed", action="store_true", help="fit those of packed groups, to `group_timings.py`'s")
     parser.add_argument(
         "--write", type=Path, metavar="TOML", help="where to put the constants, as instances/cost/nvidia.toml"
     )
     arguments = parser.parse_args()
-    lines = read(arguments.timings)
-    after = refit(lines)
+    lines = read(arguments.timings or (PACKED_TIMINGS if arguments.packed else TIMINGS))
+    after = refit(lines, packed=arguments.packed)
     print(f"{sum(map(is_held_out, lines))} of {len(lines)} problems are held out. On those:")
-    print(f"the shipped constants: {score(lines, constants_for('nvidia'))}")
+    print(f"the shipped constants: {score(lines, constants_for('nvidia', arguments.packed))}")
     print(f"this fit: {score(lines, after)}")
     if arguments.write:
-        save(arguments.write, after, f"benchmarks/fit.py to timings of an {lines[0]['problem']['device_model']}")
+        origin = f"benchmarks/fit.py to timings of an {lines[0]['problem']['device_model']}"
+        save(arguments.write, after, origin, _FREE_PACKED if arguments.packed else Constants._fields)

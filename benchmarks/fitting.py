@@ -77,8 +77,8 @@ def fit(residuals: Callable[[Constants], Array], start: Constants, free: Sequenc
     return Constants(*(float(f"{value:.4g}") for value in constants(logs)))
 
 
-def save(path: Path, constants: Constants, origin: str) -> None:
-    rows = "".join(f"{name} = {value!r}\n" for name, value in constants._asdict().items())
+def save(path: Path, constants: Constants, origin: str, names: Sequence[str] = Constants._fields) -> None:
+    rows = "".join(f"{name} = {value!r}\n" for name, value in constants._asdict().items() if name in names)
     path.write_text(f"# Fitted by {origin}.\n# runtime/cost.py says what each one means.\n{rows}", encoding="utf-8")
 
 

@@ -7,6 +7,7 @@ import argparse
 import gzip
 import json
 import random
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -23,7 +24,7 @@ from gemmery.codegen.kernels.instance import Instance
 from gemmery.codegen.render import render
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.expressions import round_up
-from gemmery.codegen.spec.tensors import Role
+from gemmery.codegen.spec.tensors import ROUTING_ROLES, Role
 from gemmery.codegen.toolchains import find_toolchain
 from gemmery.runtime.launch import Runner
 from gemmery.runtime.problem import request_of
@@ -34,6 +35,8 @@ _POOL_ELEMENTS = 1 << 31
 _LEADERS, _OTHERS = 16, 8  # the others are drawn, so that the fit can learn what the model overlooks
 _HOPELESS = 1.6  # times the leader's modelled time
 _REPLAY_SECONDS = 1.6e-4
+_ROUTING = (*ROUTING_ROLES, Role.INDICES)
+Router = Callable[[Request, int], list[dict[str, Any]]]  # the tensors of those roles, for so many sets
 
 
 @cache
@@ -48,10 +51,10 @@ def operand_sets(request: Request) -> list[dict[str, Any]]:
     operation, (values,) = request.operation, request.groups
     sets: list[dict[str, Any]] = []
     used: dict[tuple[DType, bool], int] = {}
-    while len(sets) < 2 or (sum(used.values()) < ROTATED_BYTES and len(sets) < 48):
+    while len(sets) < 2 - operation.groups.routes or (sum(used.values()) < ROTATED_BYTES and len(sets) < 48):
         live = {}
         for name, tensor in operation.tensors.items():
-            if tensor.role == Role.OFFSETS:
+            if tensor.role in _ROUTING:
                 continue
             key, sizes = (tensor.dtype, name in operation.outputs), extents(tensor, values)
             span = 1 + sum((size - 1) * values[f"{name}_{axis}"] for axis, size in sizes.items())
@@ -94,13 +97,26 @@ def candidates(request: Request) -> list[tuple[Instance, int]]:
     ]
 
 
-def time_all(request: Request, timed: list[tuple[Instance, int]], images: dict[str, Any]) -> dict[str, float]:
+def cut_anywhere(request: Request, sets: int) -> list[dict[str, Any]]:
+    (sizes,) = request.groups
+    cuts = torch.randint(sizes["m"] + 1, (sizes["batch"],), device="cuda", dtype=torch.int32).sort().values
+    cuts[-1] = sizes["m"]
+    return [{"offsets": cuts}] * sets
+
+
+def time_all(
+    request: Request, timed: list[tuple[Instance, int]], images: dict[str, Any], router: Router = cut_anywhere
+) -> dict[str, float]:
     """Microseconds, by the end of an instance's name and its splits."""
     device, sets, (sizes,) = open_device("cuda:0"), operand_sets(request), request.groups
     if request.operation.groups.ragged:
-        cuts = torch.randint(sizes["m"] + 1, (sizes["batch"],), device="cuda", dtype=torch.int32).sort().values
-        cuts[-1] = sizes["m"]
-        sets = [{"live": one["live"] | {"offsets": cuts.data_ptr()}} for one in sets]
+        # With few rows, it takes several routings to read more weights than the L2 holds.
+        read = request.operation.b.dtype.bytes(min(sizes["m"], sizes["batch"]) * sizes["n"] * sizes["k"])
+        routings = router(request, min(ROTATED_BYTES // max(read, 1) + 1, 48))
+        sets = [
+            {"live": sets[at % len(sets)]["live"] | {name: one.data_ptr() for name, one in routing.items()}}
+            for at, routing in enumerate(routings)
+        ]
     estimate = Family([timed[0][0].record]).choose(request).estimate
     repeats, replays = max(round(_REPLAY_SECONDS / estimate.seconds / len(sets)), 1), {}
     for instance, count in timed:
@@ -114,21 +130,21 @@ def time_all(request: Request, timed: list[tuple[Instance, int]], images: dict[s
     return {label: round(time, 2) for label, time in interleaved(replays, 3).items()}
 
 
-def main(out: Path) -> None:
+def main(out: Path, drawn: Sequence[tuple[str, dict[str, Any]]], router: Router = cut_anywhere) -> None:
     card, images, planned = open_device("cuda:0"), dict[str, Compiling](), []
     with ThreadPoolExecutor() as compilers, gzip.open(out, "wt", encoding="utf-8") as file:
-        for kind, fields in problems.fitted():
+        for kind, fields in drawn:
             fields |= {"target": card.target.name, "compute_units": card.compute_units, "device_model": card.model}
             timed = candidates(request := request_of(gemmery.Problem(**fields)))
             planned.append((kind, fields, request, timed))
             for instance in {one.name: one for one, _ in timed if one.name not in images}.values():
                 images[instance.name] = Compiling(compilers.submit(compiled, instance))
         for kind, fields, request, timed in planned:
-            times = time_all(request, timed, images)
+            times = time_all(request, timed, images, router)
             print(json.dumps({"kind": kind, "problem": fields, "microseconds": times}), file=file, flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="where to write them, as timings.jsonl.gz")
-    main(parser.parse_args().out)
+    main(parser.parse_args().out, problems.fitted())

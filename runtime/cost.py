@@ -78,9 +78,11 @@ class Constants(NamedTuple):
     # Groups that are packed along M, under a copy engine
     uneven: float  # pieces that the busiest unit takes beyond its share
     counting: float  # for each block that is not persistent, to find out whether it has a tile
-    apart: float  # of the lesser of the main loop's time and memory's: large groups wait for one, and small for the other
+    apart: float  # of the main loop's time, since memory idles while the large groups are multiplied
     stalled: float  # of the stores' time, in which no load is asked for
     tail: float  # for each byte of one piece's weights, since the last ones keep too few units asking
+    picked: float  # for each byte of A that threads gather, whose requests no neighbour shares
+    unshared: float  # for each byte that a block asks for, since blocks drift apart and so share less in L2
     scattered: float  # bytes that each row of a K tile of weights costs beyond its own
 
 
@@ -142,10 +144,13 @@ def _unevenness(
     kernel: Traits, demands: Demands, work: Work, c: Constants, main_loop: Numbers, stores: Numbers, memory: Numbers
 ) -> Numbers:
     """What packed groups add. Most of their problems are bound by memory, where only these tell instances apart."""
+    waiting = _fourth(memory) / (_fourth(memory) + _fourth(main_loop) + 1)  # the share of the time, for memory
     line = kernel.tile_k * demands.b_size / demands.products
-    waits = c.apart * main_loop * memory / (main_loop + memory + 1) + c.stalled * stores + memory * (c.scattered / line)
+    gaps = c.stalled * stores * (1 - kernel.pingpong) + c.apart * main_loop + c.scattered / line * memory
+    loads = (c.picked * kernel.picks + c.unshared / kernel.cluster_n) * work.a_step * work.steps
+    loads = loads + c.unshared / kernel.cluster_m * work.b_step * work.steps
     ends = c.tail * work.b_step * work.depth / work.splits + c.counting * kernel.in_cluster * work.pieces
-    return demands.packed * kernel.engine * (waits + ends)
+    return demands.packed * kernel.engine * (waiting * gaps + (1 - waiting) * loads + ends)
 
 
 def _step(kernel: Traits, work: Work, c: Constants) -> Numbers:

@@ -86,7 +86,8 @@ class Traits(NamedTuple):
     copies: Numbers
     gathers: Numbers  # whether A's rows are copied first
     elastic: Numbers  # whether a tile loads only its share of a packed group's rows
-    narrows: Numbers  # and multiplies no more
+    picks: Numbers  # whether threads gather those, beside a copy engine
+    narrows: Numbers  # whether it multiplies no more than those
     searches: Numbers  # whether it is sought among packed groups on its own, and not with the next 31
     finishes_lines: Numbers  # in a second kernel
     normalises: Numbers  # there
@@ -104,7 +105,8 @@ class Traits(NamedTuple):
         )
         mapped = {argument.value for argument in record.launch.row or record.launch.arguments if argument.map}
         packed, arguments = operation.groups.ragged == "m", {argument.name for argument in record.launch.arguments}
-        elastic = packed and pipeline.engine and ("a_edge" in arguments or "a_map" not in arguments)
+        picks = packed and pipeline.engine and "a_map" not in arguments
+        elastic = picks or (packed and "a_edge" in arguments)
         narrows = elastic and not converted and not b.decodes and not a.multiplied.is_fp8
         second = not kernels.isdisjoint(("reduce", "combine", "normalise"))
         return Traits(
@@ -131,6 +133,7 @@ class Traits(NamedTuple):
             copies="copy" in kernels,
             gathers="gather" in kernels,
             elastic=elastic,
+            picks=picks,
             narrows=narrows,
             searches=packed and (second or not pipeline.engine),
             finishes_lines="normalise" in kernels or "combine" in kernels,
@@ -272,7 +275,7 @@ def lay_out(kernel: Traits, demands: Demands, call: Call, totals: Totals, fill: 
     down, across = maximum(row_tiles / matrices, 1), maximum(col_tiles / matrices, 1)
     height = minimum(down, maximum(floor(BAND_ROWS / (kernel.tile_m * kernel.cluster_m)), 1) * kernel.cluster_m)
     # A copy engine is asked only for the rows that exist, but a packed group's last tile runs on into the next group.
-    a_rows = where(kernel.engine * (1 - demands.packed), _whole(rows, demands.a_line), kernel.tile_m)
+    a_rows: Numbers = where(kernel.engine * (1 - demands.packed), _whole(rows, demands.a_line), kernel.tile_m)
     a_rows = where(kernel.elastic, minimum(maximum(rows + GRAIN / 2, GRAIN), kernel.tile_m), a_rows)
     b_rows = where(kernel.engine, _whole(cols, demands.b_line), kernel.tile_n)
     streamable = maximum(kernel.tile_m <= STREAMING_ROWS, totals.b_bytes <= STREAMING_BYTES * matrices)

@@ -7,8 +7,10 @@ import pytest
 
 import gemmery
 from gemmery._devices import gpu_names, open_device
+from gemmery._measuring.trial import Trial
 from gemmery._measuring.verification import verify
 from gemmery._settings import Settings
+from gemmery.runtime.problem import Problem, request_of
 from support.hopper import faults
 from support.kernels import built, instance
 
@@ -24,6 +26,7 @@ def wgmma(grouping, tile, dtypes="f16", layout="rcr", epilogue=None, **choices):
 PICKING = wgmma("gathered", (256, 128, 64), waves=(1, 8))
 ELASTIC = wgmma("packed", (128, 128, 64), waves=(1, 4), cluster=(2, 1), pingpong=True)
 ALONG_K = wgmma("packed_k", (128, 256, 64), layout="crr", cluster=(2, 1))
+SORTING = wgmma("dispatch", (16, 64, 64), waves=(1, 4))
 INSTANCES = [
     PICKING,
     ELASTIC,
@@ -33,6 +36,8 @@ INSTANCES = [
     wgmma("dispatch", (64, 64, 64), layout="rrr", waves=(1, 4), pingpong=True),
     wgmma("dispatch", (64, 128, 64), waves=(1, 8), cluster=(1, 2)),
     wgmma("gathered", (48, 128, 64), epilogue="add_relu", waves=(1, 8)),
+    wgmma("dispatch", (32, 128, 128), "bf16 x mxfp4", epilogue=GATED),
+    wgmma("gathered", (64, 128, 128), "f16 x i4/128", epilogue="add_relu"),
     wgmma("gathered", (32, 64, 128), "i8", waves=(1, 4)),
     wgmma("combine", (96, 128, 128), waves=(1, 8), schedule="stream_k"),
     wgmma("packed_k", (128, 128, 64), layout="crc", epilogue="bias_relu", pingpong=True),
@@ -91,6 +96,13 @@ def test_groups_of_every_height(hopper, one, groups):
     got = run(hopper, one, given, np.broadcast_to(b.T, (groups, 72, 2048)), offsets=ends, **routing)
     wanted = np.pad(a.astype(np.float32) @ b.T.astype(np.float32), ((0, 1), (0, 0))).astype(np.float16)
     assert np.array_equal(got[:, ::37], wanted[:, ::37][rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "experts"), [(4, 40), (8, 5), (13, 512), (64, 300), (65, 7), (20, 513)])
+def test_slots_are_sorted_alike_by_a_warp_a_block_and_a_kernel(hopper, tokens, experts):
+    problem = Problem(4 * tokens, 64, 64, target="sm_90a", groups=experts, grouping="dispatch", top=4)
+    assert Trial(hopper, request_of(problem), 0).check(*built(SORTING), 1) is None
 
 
 @pytest.mark.gpu

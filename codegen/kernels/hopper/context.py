@@ -10,7 +10,7 @@ from gemmery.codegen.kernels.hopper.copies import COPY_CHUNKS, COPY_THREADS, GAT
 from gemmery.codegen.kernels.hopper.decoding import Grids, widens
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
 from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
-from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, TALL_BOX, counts_groups
+from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, SORTED_SLOTS, TALL_BOX, counts_groups
 from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, scale_pitch
 from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
@@ -37,7 +37,7 @@ def context(geometry: Hopper) -> dict[str, object]:
         "copied": copied,
         "other_views": ["views/panel.j2"] * bool(copied),
         "counts_groups": counts_groups(geometry.choices),
-        "lists_few": geometry.picks_rows and operation.groups.sorts,
+        "lists_few": bool(geometry.pickers) and operation.groups.sorts,
         "consumer": _consumer(geometry),
         **(_decoding(geometry) if geometry.chunk else {"grids": None}),
         # Where groups differ in K, a piece of work may have no steps.
@@ -133,6 +133,9 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
     if geometry.elastic:
         tall = min(TALL_BOX, geometry.cols)
         yield line("a tile's rows of A come in grains, and are loaded in boxes", GRAIN=GRAIN, TALL_BOX=tall)
+    if geometry.pickers:
+        yield line("threads that gather those rows", PICKERS=geometry.pickers)
+        yield line("slots that a block sorts for itself", SORTED_SLOTS=SORTED_SLOTS)
     yield line("warpgroups that multiply", CONSUMERS=geometry.consumers)
     yield line("one wgmma's depth and width", PART_K=geometry.instruction.k, PART_COLS=part_cols(*geometry.sides))
     if operation.scale_block:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gemmery.codegen.kernels.access import epilogue_run, unit_axis
 from gemmery.codegen.kernels.hopper.copies import GATHERED, copied_matrices, copy_of, with_copies, with_gather
 from gemmery.codegen.kernels.hopper.fit import Hopper
-from gemmery.codegen.kernels.hopper.groups import picking_rules, windowed
+from gemmery.codegen.kernels.hopper.groups import picking_rules, windowed, with_fewer_sorts
 from gemmery.codegen.kernels.launch import launch_of, problem_arguments, workers_at_once
 from gemmery.codegen.kernels.rules import SMALL_SIZES, access_rules
 from gemmery.codegen.spec.axes import GRAIN
@@ -28,7 +28,7 @@ def rules(geometry: Hopper) -> Iterator[Rule]:
         stride, limit = f"{name}_{tensor.axes[0]}", tensor.dtype.within(2**40)
         condition = f"{stride} > 0 and {name}_g >= 0 and max({stride}, {name}_g) < {limit}"
         yield Rule(condition, f"{name}'s strides positive", "layout", name)
-    if geometry.picks_rows:
+    if geometry.pickers:
         yield from picking_rules(geometry.operation.a.data)
     yield Rule("min(min(m, n), k) > 0", "M, N and K above 0")
     yield SMALL_SIZES
@@ -48,7 +48,9 @@ def launch(geometry: Hopper) -> Launch:
     mapped = [name for name, tensor in matrices.items() if not copied and not tensor.indexed_axis]
     problem = (*(one for name in geometry.boxes for one in _maps(geometry, name)), *problem_arguments(geometry, mapped))
     plain = launch_of(geometry, problem, workers_at_once(geometry), overlap=True)
-    if geometry.operation.groups.gathers and not geometry.picks_rows:
+    if geometry.pickers:
+        plain = with_fewer_sorts(plain)
+    elif geometry.operation.groups.gathers:
         plain = with_gather(plain, geometry.operation.a.data)
     return with_copies(plain, copied) if copied else plain
 

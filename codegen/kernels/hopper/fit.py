@@ -16,7 +16,7 @@ from gemmery.codegen.kernels.hopper.decoding import (
 )
 from gemmery.codegen.kernels.hopper.fit_memory import fit_memory
 from gemmery.codegen.kernels.hopper.fit_store import Store
-from gemmery.codegen.kernels.hopper.groups import TALL_BOX, is_elastic, picks_rows
+from gemmery.codegen.kernels.hopper.groups import TALL_BOX, is_elastic, pickers
 from gemmery.codegen.kernels.hopper.promoting import part_cols, promotes, promoting_registers, scales_vary
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
@@ -41,7 +41,7 @@ class Hopper(Geometry):
     consumers: int  # warpgroups that multiply
     producers: int  # warps that take turns to fill the stages
     scale_warps: int  # and that put scales in them
-    picks_rows: bool  # whether the producer gathers those of A itself
+    pickers: int  # threads that gather the rows of A
     chunk: int  # the depth that is decoded at a time, if the weights are
     grid_span: int  # and the stages whose scales are then loaded together
     store: Store
@@ -96,8 +96,8 @@ def fit(choices: Choices) -> Hopper:
     consumers = 2 if choices.pingpong else groups
     decodes = decodes_weights(choices)
     has_grids = bool(operation.b.scales or operation.b.zeros)
-    picks = picks_rows(choices, left, right)
-    roomy = picks or (has_grids and decodes)
+    picks = pickers(choices, left, right)
+    roomy = bool(picks) or (has_grids and decodes)
     split = _SPLITS_WITH_SCALES.get(consumers) if roomy else _REGISTER_SPLITS[consumers]
     lane_sums = left.extent // groups * right.extent // 128
     matrix_bytes = _stage_bytes(left, depth), _stage_bytes(right, depth)
@@ -133,7 +133,7 @@ def fit(choices: Choices) -> Hopper:
     short = left.extent * right.extent * depth * operation.products < _SHORT_STEP * rate
     converts_much = left.decoding == "registers" and left.extent > 64  # and so needs the other warps' clocks
     producers = 4 if short and not (has_grids or picks or converts_much or store.exchange_bytes) else 1
-    loading_warps = 4 if split or picks or (decodes and has_grids) else producers + has_grids
+    loading_warps = 4 if split or picks == 128 or (decodes and has_grids) else producers + has_grids
     parts = right.extent // part_cols(left, right)
     read_rows = right.extent + (16 if decodes else 64 * parts)  # that 64 rows' wgmmas cost LDS, at 32 bytes each
     in_cluster = SCHEDULES[choices.schedule].in_cluster
@@ -161,7 +161,7 @@ def fit(choices: Choices) -> Hopper:
         rate=rate,
         lds_reads=operation.products * left.extent // 64 * instruction.a.dtype.bytes(read_rows * depth),
         elastic=is_elastic(choices, right),
-        picks_rows=picks,
+        pickers=picks,
         consumers=consumers,
         producers=producers,
         scale_warps=(loading_warps - 1) * has_grids,
@@ -206,7 +206,7 @@ def _boxes(choices: Choices, left: Side, right: Side, store: Store) -> Iterator[
             lines = side.extent if side.k_major else choices.tile[2]
             if side is right and is_elastic(choices, right):
                 lines = min(lines, TALL_BOX)
-            if side is left or not picks_rows(choices, left, right):
+            if side is left or not pickers(choices, left, right):
                 yield name, (side.stored.within(line_bytes(side, choices.tile[2])), lines)
         elif name in store.staged:
             turned = (_turned_line(tensor), store.strip[1])

@@ -6,10 +6,12 @@ from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side
 from gemmery.codegen.kernels.rules import access_rules
 from gemmery.codegen.spec.axes import GRAIN, SCHEDULES
-from gemmery.codegen.spec.record import Map, Rule
+from gemmery.codegen.spec.record import Launch, Map, Rule
 from gemmery.codegen.spec.tensors import Tensor
 
 COUNTED_GROUPS = 512
+SORTED_SLOTS = 256  # up to which a block that picks its rows sorts them too
+_MOST_FOR_ONE_WARP = 64
 TALL_BOX = 64  # TMA brings so many of an elastic tile's rows at a time, while it can
 
 
@@ -27,16 +29,26 @@ def is_elastic(choices: Choices, right: Side) -> bool:
     return operation.groups.ragged == right.axis and right.k_major and right.extent % GRAIN == 0 and not spans_rows
 
 
-def picks_rows(choices: Choices, left: Side, right: Side) -> bool:
-    """Whether the producer gathers A's rows itself. Otherwise a kernel ahead copies them, for TMA to read."""
-    plain = left.decoding == "instruction" and not right.stored.is_fp8  # no warp of the producer is busy with scales
+def pickers(choices: Choices, left: Side, right: Side) -> int:
+    """The producer's threads that gather A's rows. With none, a kernel ahead copies them for TMA to read."""
     own = choices.cluster[1] == 1 and choices.aligned != "copied"  # only TMA can send a row to several blocks
-    return choices.operation.groups.gathers and is_elastic(choices, right) and counts_groups(choices) and plain and own
+    able = choices.operation.groups.gathers and is_elastic(choices, right) and counts_groups(choices)
+    if not (own and able) or right.stored.is_fp8:
+        return 0
+    # Beside weights that are decoded, the other warps bring the scales. One warp keeps up with a low tile.
+    return 128 if left.decoding == "instruction" else 32 * (right.extent <= _MOST_FOR_ONE_WARP)
 
 
 def picking_rules(a: Tensor) -> Iterator[Rule]:
     yield from access_rules("a", a, a.dtype.within(16))
     yield Rule(f"a_m >= 0 and a_m < {a.dtype.within(2**32)}", "a's rows less than 4 GB apart", "layout", "a")
+
+
+def with_fewer_sorts(launch: Launch) -> Launch:
+    """As `count_rows` in templates/grouping/counted.h.j2 has it."""
+    needed = f"(m > {SORTED_SLOTS} or batch > {COUNTED_GROUPS})"
+    steps = (one._replace(blocks=f"{needed} * {one.blocks}") if one.kernel == "sort" else one for one in launch.steps)
+    return launch._replace(steps=tuple(steps))
 
 
 def windowed(whole: Map, depth: int) -> Map:

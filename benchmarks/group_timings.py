@@ -1,0 +1,56 @@
+"""As `timings.py`, for the halves of expert layers. `fit.py --packed` reads what this writes."""
+
+import argparse
+import random
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timings
+import torch
+import workloads
+
+from gemmery.runtime.request import Request
+
+_EXPERTS = {8: (2,), 16: (1, 2, 4), 32: (4, 8), 64: (6, 8), 128: (1, 4, 8), 256: (8,), 512: (10,)}  # and their tops
+_MOST_WEIGHTS, _MOST_WORK = 5e8, 6e11  # of one matrix for each expert, and its multiply-adds
+
+
+def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]]:
+    """Layers as models have them, and a fifth that are too small to fill the device."""
+    chance, found = random.Random(seed), list[tuple[str, dict[str, Any]]]()
+    between = partial(workloads.between, chance)
+    while len(found) < 2 * count:
+        groups, small = chance.choice(list(_EXPERTS)), len(found) % 10 == 0
+        top, h = chance.choice(_EXPERTS[groups]), 512 * between(3, 14)
+        m, i = top * between(1, 256 if small else 16384), 64 * between(1, 8) if small else 128 * between(4, 128)
+        if groups * h * i <= _MOST_WEIGHTS and m * h * i <= _MOST_WORK and m * max(h, i) <= _MOST_WEIGHTS:
+            shared = {"m": m, "dtype": "bf16", "groups": groups, "top": top}
+            found.append(
+                ("dispatch", shared | {"n": i, "k": h, "grouping": "dispatch", "epilogue": "silu(acc0) * acc1"})
+            )
+            found.append(("combine", shared | {"n": h, "k": i, "grouping": "combine"}))
+    return found
+
+
+def routed(request: Request, sets: int) -> list[dict[str, Any]]:
+    """For half of the problems, the r-th most popular expert is drawn 1/r times as often as the first."""
+    (sizes,), made = request.groups, []
+    groups, top, slots = sizes["batch"], sizes["top"], sizes["m"]
+    skewed = random.Random(slots * sizes["n"] * sizes["k"]).random() < 0.5
+    for _ in range(sets):
+        odds = (1.0 + torch.randperm(groups, device="cuda")) ** -skewed
+        ids = torch.multinomial(odds.expand(slots // top, -1), top).int()
+        experts, order = ids.flatten().sort()
+        ends = torch.searchsorted(experts, torch.arange(groups, device="cuda").int(), right=True, out_int32=True)
+        tensors = {"ids": ids, "ia": order.int(), "offsets": ends, "places": order.argsort().int()}
+        tensors["weights"] = torch.rand(slots, device="cuda")
+        tensors["combined"] = torch.empty(slots // top, sizes["n"], device="cuda", dtype=torch.bfloat16)
+        made.append({name: one for name, one in tensors.items() if name in request.operation.tensors})
+    return made
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path, help="where to write them, as timings.jsonl.gz")
+    timings.main(parser.parse_args().out, problems(), routed)

@@ -14,7 +14,7 @@ from gemmery.codegen.kernels.instance import Instance
 from gemmery.codegen.kernels.instructions import kinds_for
 from gemmery.codegen.kernels.kernel import Point
 from gemmery.codegen.kernels.spaces import default_points
-from gemmery.codegen.spec.axes import KINDS, PIPELINES, SCHEDULES
+from gemmery.codegen.spec.axes import KINDS, SCHEDULES
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.family import Spec, Tile, applies_to, explain, operations_of
 from gemmery.codegen.spec.operation import Operation
@@ -137,7 +137,7 @@ def _add(found: Expansion, target: Target, operation: Operation, given: Point, r
 
 
 def _copy_rows(instances: Iterable[Instance]) -> bool:
-    return all(one.operation.groups.gathers and PIPELINES[one.pipeline].engine for one in instances)
+    return all(any(step.kernel == "gather" for step in one.record.launch.steps) for one in instances)
 
 
 def _instances(

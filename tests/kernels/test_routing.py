@@ -149,7 +149,7 @@ def test_a_few_slots_need_no_sort():
 
 @pytest.mark.parametrize(
     ("grouping", "layout", "kinds"),
-    [("dispatch", "rcr", {"wgmma", "mma"}), ("combine", "rcr", {"wgmma"}), ("packed_k", "crr", {"wgmma"})],
+    [("dispatch", "rcr", {"wgmma"}), ("combine", "rcr", {"wgmma"}), ("packed_k", "crr", {"wgmma"})],
 )
 def test_hopper_is_offered_the_kernels_that_can_take_each(grouping, layout, kinds):
     found = default_instances(find_target("sm_90a"), define(*parse_dtypes("bf16"), layout, grouping=grouping))

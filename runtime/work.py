@@ -7,7 +7,7 @@ methods of `Demands` and `Traits` run only in Python, and may do anything.
 
 from typing import Any, NamedTuple
 
-from numpy import ceil, floor, maximum, minimum, where
+from numpy import ceil, floor, maximum, minimum, sqrt, where
 
 from gemmery.codegen.spec.axes import (
     BAND_ROWS,
@@ -28,6 +28,7 @@ Numbers = Any
 FILLS = (0, 0.25, 0.5, 1, 2, 4)
 MOST_SPLITS = 256
 CACHE_LINE = 128
+_DECODING_ROWS = 90  # weights take about as long to decode as to multiply by so many, and the two partly overlap
 
 
 class Demands(NamedTuple):
@@ -107,7 +108,7 @@ class Traits(NamedTuple):
         packed, arguments = operation.groups.ragged == "m", {argument.name for argument in record.launch.arguments}
         picks = packed and pipeline.engine and "a_map" not in arguments
         elastic = picks or (packed and "a_edge" in arguments)
-        narrows = elastic and not converted and not b.decodes and not a.multiplied.is_fp8
+        narrows = elastic and not converted and not a.multiplied.is_fp8
         second = not kernels.isdisjoint(("reduce", "combine", "normalise"))
         return Traits(
             m, n, k, *record.cluster,
@@ -277,6 +278,7 @@ def lay_out(kernel: Traits, demands: Demands, call: Call, totals: Totals, fill: 
     # A copy engine is asked only for the rows that exist, but a packed group's last tile runs on into the next group.
     a_rows: Numbers = where(kernel.engine * (1 - demands.packed), _whole(rows, demands.a_line), kernel.tile_m)
     a_rows = where(kernel.elastic, minimum(maximum(rows + GRAIN / 2, GRAIN), kernel.tile_m), a_rows)
+    fixed = _DECODING_ROWS * _DECODING_ROWS * (demands.b_size < demands.a_size * demands.products)
     b_rows = where(kernel.engine, _whole(cols, demands.b_line), kernel.tile_n)
     streamable = maximum(kernel.tile_m <= STREAMING_ROWS, totals.b_bytes <= STREAMING_BYTES * matrices)
     a_copied, b_copied = kernel.copies * (call.a_aligned < 16), kernel.copies * (call.b_aligned < 16)
@@ -297,7 +299,7 @@ def lay_out(kernel: Traits, demands: Demands, call: Call, totals: Totals, fill: 
         down=down,
         across=across,
         area=rows * cols,
-        height=where(kernel.narrows, a_rows / kernel.tile_m, 1),
+        height=where(kernel.narrows, sqrt((a_rows * a_rows + fixed) / (kernel.tile_m * kernel.tile_m + fixed)), 1),
         a_step=a_rows * (kernel.tile_k * demands.a_size),
         b_step=b_rows * (kernel.tile_k * demands.b_size),
         a_readers=maximum(minimum(across, slots / height) / kernel.cluster_n, 1),

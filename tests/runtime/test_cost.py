@@ -96,9 +96,8 @@ def test_packed_groups_are_counted_as_random_cuts_would_give_them(rows, groups, 
     assert spans == pytest.approx(np.ceil(sizes / span).sum(1).mean(), rel=0.03, abs=1)
 
 
-def test_hopper_copies_tokens_for_wgmma_only_where_that_pays():
-    def instruction(tokens):
-        request = request_of(layer_problems(tokens, 8, 128, 2048, 768, dtype="bf16", target="sm_90a")[0])
-        return Family(one.record for one in family(request).values()).choose(request).instance.instruction
-
-    assert (instruction(1), instruction(4096)) == ("mma", "wgmma")
+@pytest.mark.parametrize("tokens", [1, 128, 8192])
+def test_hopper_does_not_copy_tokens_for_narrow_experts(tokens):
+    request = request_of(layer_problems(tokens, 8, 128, 2048, 768, dtype="bf16", target="sm_90a")[0])
+    chosen = Family(one.record for one in family(request).values()).choose(request).instance
+    assert (chosen.instruction, [step.kernel for step in chosen.launch.steps]) == ("wgmma", ["sort", "gemm"])

@@ -10,7 +10,7 @@ from gemmery.codegen.kernels.hopper.copies import COPY_CHUNKS, COPY_THREADS, GAT
 from gemmery.codegen.kernels.hopper.decoding import Grids, widens
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
 from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
-from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, SORTED_SLOTS, TALL_BOX, counts_groups
+from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, SORTED_SLOTS, TALL_BOX, counts_groups, widths
 from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, scale_pitch
 from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
@@ -21,7 +21,6 @@ from gemmery.codegen.spec.tensors import Role
 
 def context(geometry: Hopper) -> dict[str, object]:
     operation, element, copied = geometry.operation, geometry.instruction.a.dtype, copied_matrices(geometry.choices)
-    narrows = geometry.elastic and _consumer(geometry) == "streaming"
     # After the operands come their signs, for floats, and for 16-bit ones in shared memory whether to transpose them.
     immediates = [] if element.is_integer else [1, 1]
     if element.bits == 16:
@@ -43,7 +42,7 @@ def context(geometry: Hopper) -> dict[str, object]:
         # Where groups differ in K, a piece of work may have no steps.
         "keeps_sums": defers and not operation.groups.listed and operation.groups.ragged != "k",
         "waits_late": operation.groups.is_batch and (geometry.chunk or not geometry.scale_warps),
-        "wgmma_widths": range(GRAIN, geometry.cols + 1, GRAIN) if narrows else (),
+        "wgmma_widths": widths(geometry.cols, _consumer(geometry)) if geometry.elastic else (),
         "wgmma_cols": part_cols(*geometry.sides),
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
         "has_own_cluster": (geometry.cluster_size > 1 or geometry.holds_rows) and not geometry.schedule.in_cluster,

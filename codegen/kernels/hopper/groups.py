@@ -29,6 +29,13 @@ def is_elastic(choices: Choices, right: Side) -> bool:
     return operation.groups.ragged == right.axis and right.k_major and right.extent % GRAIN == 0 and not spans_rows
 
 
+def widths(cols: int, consumer: str) -> range:
+    """Those at which an elastic tile can multiply. A loop that decodes is long, and so has at most four copies."""
+    most = {"streaming": cols, "decoding": 4}.get(consumer, 0)
+    steps = (step for step in range(GRAIN, cols + 1, GRAIN) if cols % step == 0 and cols // step <= most)
+    return next((range(step, cols + 1, step) for step in steps), range(0))
+
+
 def pickers(choices: Choices, left: Side, right: Side) -> int:
     """The producer's threads that gather A's rows. With none, a kernel ahead copies them for TMA to read."""
     own = choices.cluster[1] == 1 and choices.aligned != "copied"  # only TMA can send a row to several blocks

@@ -16,7 +16,7 @@ from gemmery.codegen.kernels.hopper.decoding import (
 )
 from gemmery.codegen.kernels.hopper.fit_memory import fit_memory
 from gemmery.codegen.kernels.hopper.fit_store import Store
-from gemmery.codegen.kernels.hopper.groups import TALL_BOX, is_elastic, pickers
+from gemmery.codegen.kernels.hopper.groups import FINDER_REGISTERS, TALL_BOX, counts_groups, is_elastic, pickers
 from gemmery.codegen.kernels.hopper.promoting import part_cols, promotes, promoting_registers, scales_vary
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
@@ -104,6 +104,7 @@ def fit(choices: Choices) -> Hopper:
     buffer_bytes = matrix_bytes[0] * left.copies + matrix_bytes[1] * right.copies
     store, stages, memory = fit_memory(choices, left, right, consumers, buffer_bytes)
     registers = lane_sums * operation.products + _working_registers(choices, left, right, store)
+    registers += FINDER_REGISTERS * (decodes and counts_groups(choices))
     if decodes and registers + 32 <= _UNSPLIT_REGISTERS[consumers]:
         split = None  # which leaves more for loading the scales
     if registers > (available := split[1] if split else _UNSPLIT_REGISTERS[consumers]):

@@ -10,6 +10,7 @@ from gemmery.codegen.spec.record import Launch, Map, Rule
 from gemmery.codegen.spec.tensors import Tensor
 
 COUNTED_GROUPS = 512
+FINDER_REGISTERS = 8  # in which each lane keeps where a later tile lies
 SORTED_SLOTS = 256  # up to which a block that picks its rows sorts them too
 _MOST_FOR_ONE_WARP = 64
 TALL_BOX = 64  # TMA brings so many of an elastic tile's rows at a time, while it can

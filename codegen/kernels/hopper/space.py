@@ -28,6 +28,9 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
             point = {**point, "pingpong": False, "waves": (1, 8)}
         elif matrices and operation.formula.cost >= 2 * HEAVY_FORMULA and point["tile"][1] > 128:
             point = {**point, "pingpong": False}
+    if operation.groups.routes:
+        # Blocks with few stages fit two to an SM, and would crowd onto the SMs that the kernel ahead frees first.
+        point = {**point, "stages": None}
     if operation.groups.ragged and "waves" in point:  # a second product has halved N
         point = {**point, "waves": (1, min(point["waves"][1], point["tile"][1] // 16))}
     if point["schedule"] == "stream_k" and operation.groups.ragged and point["tile"][1] > 192:

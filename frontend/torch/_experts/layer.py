@@ -52,7 +52,7 @@ def _backward(ctx: Any, upstream: Sequence[Tensor | None]) -> tuple[object, ...]
             kept or LAYER(*flat, ids, weights, *ctx.formulas, wide, *ctx.place)[1:]
         )
         del kept
-        steps, spots = Steps(offsets, ctx.place, ctx.ranges), torch.where(places < 0, places.shape[0], places).long()
+        steps, spots = Steps(offsets, ctx.place, ctx.ranges), places.long() % (places.shape[0] + 1)
         if torch.is_grad_enabled():
             hidden_type = ctx.hidden_type or hidden.dtype
             found = gradients_with_a_graph(steps, flat, weights, ctx.formulas, rows, spots, hidden_type, upstream[0])

@@ -32,6 +32,7 @@ _SHORT_STEP = 640  # clocks; one warp takes about 300 to ask for a stage
 # With one or four, the producer is only the warps that it needs, and all have the same.
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
 _SPLITS_WITH_SCALES = {2: (56, 224), 3: (56, 152)}
+_SPLIT_WITH_ONE_PICKING_WARP = 72, 216
 _UNSPLIT_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 _WIDEST_OF_THREE = 192  # ptxas fits each wgmma into the 128 registers that a lane starts with, whatever it gets later
 
@@ -99,6 +100,7 @@ def fit(choices: Choices) -> Hopper:
     picks = pickers(choices, left, right)
     roomy = bool(picks) or (has_grids and decodes)
     split = _SPLITS_WITH_SCALES.get(consumers) if roomy else _REGISTER_SPLITS[consumers]
+    split = _SPLIT_WITH_ONE_PICKING_WARP if (picks, consumers) == (32, 2) else split
     lane_sums = left.extent // groups * right.extent // 128
     matrix_bytes = _stage_bytes(left, depth), _stage_bytes(right, depth)
     buffer_bytes = matrix_bytes[0] * left.copies + matrix_bytes[1] * right.copies

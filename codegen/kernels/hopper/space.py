@@ -33,6 +33,8 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
         point = {**point, "stages": None}
     if operation.groups.ragged and "waves" in point:  # a second product has halved N
         point = {**point, "waves": (1, min(point["waves"][1], point["tile"][1] // 16))}
+    if operation.groups.ragged and converted_side(operation) == "b" and point["tile"][:2] == (128, 64):
+        point = {**point, "tile": (128, 128, point["tile"][2])}  # one warpgroup alone would spill
     if point["schedule"] == "stream_k" and operation.groups.ragged and point["tile"][1] > 192:
         point = {**point, "tile": (point["tile"][0], 192, point["tile"][2])}  # a wider one would spill
     return _with_whole_blocks(point, operation) if operation.out_scales else point

@@ -187,11 +187,13 @@ def fuzz(session: nox.Session) -> None:
 def sweep(session: nox.Session) -> None:
     """Build every family for these AMD targets (default: six), allow no spill, and simulate every instance."""
     install(session, ".[test,cuda]")
+    compiler = os.environ.get("GEMMERY_COMPILER", "clang")  # an old hipcc spills, and lacks a pipeline
     for target in session.posargs or AMD_TARGETS:
         folder = ROOT / "build" / "sweep" / target
         shutil.rmtree(folder, ignore_errors=True)  # so that the time and the size are those of a whole build
         started = time.monotonic()
-        with subprocess.Popen([f"{session.bin}/gemmery", "build", "all", "--target", target, "-o", folder]) as build:
+        command = [f"{session.bin}/gemmery", "build", "all", "--target", target, "-o", str(folder)]
+        with subprocess.Popen(command, env=os.environ | {"GEMMERY_COMPILER": compiler}) as build:
             _, status, usage = os.wait4(build.pid, 0)
         if status:
             session.error(f"{target} did not build")

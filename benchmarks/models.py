@@ -36,6 +36,7 @@ from architectures import SIZES, make, tokens, twin  # noqa: E402
 from model_steps import Step, backward, decoding, generation, medians, prefill, ratio, seconds  # noqa: E402
 
 import gemmery.torch  # noqa: E402
+from gemmery.torch._adapters import is_lora  # noqa: E402
 from gemmery.torch._sites import swappable  # noqa: E402
 from gemmery.torch._workload import Workload  # noqa: E402
 
@@ -239,7 +240,10 @@ def build(at: int, scale: Scale, wait: Step) -> bool:
 
     def prepare(model: Any, rows: Sequence[int], trains: bool, autocast: bool) -> None:
         sites, gpu = list(swappable(model)), torch.device(scale.device, 0)
-        workload, dtypes = Workload(sites, rows, False), {site.layers[0].weight.dtype for site in sites}
+        workload, dtypes = (
+            Workload(sites, rows, False, list(filter(is_lora, model.modules()))),
+            {site.layers[0].weight.dtype for site in sites},
+        )
         for dtype in dtypes:
             workload.prepare(gpu, dtype, "inference")
         with torch.autocast(scale.device, torch.bfloat16, autocast):

@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmery.codegen.spec.axes import SCHEDULES
 from gemmery.codegen.spec.expressions import evaluate, names_in
+from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.record import ARGUMENT_BYTES, Argument, Map, Record
 from gemmery.runtime.devices.base import Device, Dispatch, Image, TensorMap
 from gemmery.runtime.launch import (
@@ -21,18 +22,24 @@ from gemmery.runtime.launch import (
 )
 from gemmery.runtime.request import Request, Values
 
-# It takes the address of each of the operation's tensors, in the order of their names, then the workspace and a stream.
+# It takes a value for each of `variables_of` its operation, then the workspace's address and a stream.
 SizedLaunch = Callable[..., None]
 _Part = Callable[[Values], object]
 
 
+def variables_of(operation: Operation) -> list[str]:
+    """The address of each tensor, then the value of each scalar. A scalar has one of the two, and the other is 0."""
+    names = sorted(operation.tensors)
+    return names + [f"{name}_value" for name in names if operation.tensors[name].is_scalar]
+
+
 class Resizable:
-    """An instance, bound to all of one ungrouped problem but its size along `axis`. No operand goes by value."""
+    """An instance, bound to all of one ungrouped problem but its size along `axis`."""
 
     def __init__(self, device: Device, record: Record, image: Image, request: Request, axis: str, splits: int) -> None:
         self._device, self._record, self._image, self._request, self._axis = device, record, image, request, axis
         self._key, launch = record.build.sha256 if record.build else record.name, record.launch
-        self._arrays = (*sorted(request.operation.tensors), "workspace")
+        self._arrays = (*variables_of(request.operation), "workspace")
         self._values = values = Runner(device, record, image, request, splits).values
         self._changing, self._definitions = {axis, "splits"}, []
         for name, text in (("tiles", launch.tiles), *launch.definitions):
@@ -76,8 +83,8 @@ class Resizable:
     def _passed(self, argument: Argument, bits: int) -> str:
         """As source, in which nothing of the record's own text appears."""
         _, kind, text, form, scalar = argument
-        if kind != "pointer" and not form:
-            return "0" if scalar else self._add(None, lambda values: within(text, values, -(1 << bits), bits))
+        if kind != "pointer" and not form and not scalar:
+            return self._add(None, lambda values: within(text, values, -(1 << bits), bits))
         address = f"at{self._arrays.index(text)}" if text in self._arrays else "0"
         if text == "workspace":
             address = f"{address} + -{address} % {WORKSPACE_ALIGNMENT}"

@@ -22,7 +22,7 @@ from gemmery._calls.views import WIDEST_ACCESS, View, row_major
 from gemmery._settings import Settings
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.runtime.request import Request
-from gemmery.runtime.resizing import Resizable, SizedLaunch
+from gemmery.runtime.resizing import Resizable, SizedLaunch, variables_of
 
 _MOST_SIZES = 512  # for which a route keeps its launch
 
@@ -31,8 +31,8 @@ class _Input(NamedTuple):
     """Where one of a call's arrays begins."""
 
     variable: str  # what the record calls its address
-    base: int | None  # the array that it is a view of; None if it is empty
-    offset: int  # in bytes, from that one's address or else from 0
+    base: int | None  # the array that it is a view of; None if it is empty, or a number
+    offset: Any  # in bytes, from that one's address or else from 0; or the number
     remainder: int  # of that one's address
 
 
@@ -47,9 +47,9 @@ def run_and_route(
 ) -> tuple[Sequence[Any], Route | None, bool]:
     """A call's results, and a function that repeats it on other `bases`, or gives None if they are unlike these.
 
-    `owners` says which of them each array of the call is a view of: A, each B, then the operands, which are all arrays.
-    The rows of the first base lie along `axis`, which is "m", or "k" for a weight's gradient. Last comes whether
-    the route takes other numbers of them.
+    `owners` says which of them each array of the call is a view of: A, each B, then the operands. Numbers stay as they
+    are. The rows of the first base lie along `axis`, which is "m", or "k" for a weight's gradient. Last comes whether
+    the route takes other numbers of rows.
     """
     call = read(arguments, False)
     prepared = prepared_for(call.groups, options)
@@ -65,8 +65,7 @@ def run_and_route(
         return results, None, False
     if varying := _varying(call, options, execution, bases, owners, axis):
         sizes = _Sizes(axis, prepared.readings(options), options, execution, outputs)
-        if route := _route_for_any_rows(sizes, bases, varying, inputs):
-            return results, route, True
+        return results, _route_for_any_rows(sizes, bases, varying, inputs), True
     return results, _route(execution, alike, bases, inputs, outputs), False
 
 
@@ -77,7 +76,9 @@ def _wiring(
     starts = {key: (owner, address(bases[owner])) for key, owner in zip(views, owners, strict=False)}
     inputs, variables = [], execution.variables(call.groups[0])
     for variable, key in variables.items():
-        if not key.written:
+        if key not in views:
+            inputs.append(_Input(variable, None, execution.live(call.groups[0])[variable], 0))
+        elif not key.written:
             owner, start = (None, 0) if 0 in views[key].shape else starts[key]
             inputs.append(_Input(variable, owner, views[key].address - start, start % WIDEST_ACCESS))
     written = {key: variable for variable, key in variables.items() if key.written}
@@ -148,11 +149,8 @@ def _varying(
 
 def _route_for_any_rows(
     sizes: "_Sizes", bases: Sequence[Any], varying: Sequence[int], inputs: Sequence[_Input]
-) -> Route | None:
+) -> Route:
     source, kind, outputs = _Source(), arrays.kind_of(like := bases[0]), sizes.outputs
-    tensors = sorted(sizes.execution.choice.request.operation.tensors)
-    if {each.variable for each in inputs} | {each.variable for each in outputs} != {*tensors}:
-        return None
     names, address_of = [_Name(f"base{at}") for at in range(len(bases))], source.constant(kind.address)
     source.require(source.call(kind.rows_test(bases, varying), *names))
     source.require(" and ".join(f"{names[at]}.is_contiguous()" for at in varying))
@@ -168,7 +166,8 @@ def _route_for_any_rows(
     live |= {one.variable: _Name(f"{address_of}({result})") for one, result in zip(outputs, results, strict=True)}
     # The variable keeps the memory until the launch is queued.
     scratch = source.assign(f"({made(DType.I8, '(needed,)', '(1,)')}) if needed else None")
-    addresses = [*(live[name] for name in tensors), f"{address_of}({scratch}) if needed else 0"]
+    variables = variables_of(sizes.execution.choice.request.operation)
+    addresses = [*(live.get(name, "0") for name in variables), f"{address_of}({scratch}) if needed else 0"]
     source.lines.append(f"launch({', '.join(addresses)}, {source.call(kind.stream_getter(like))})")
     source.lines.append(f"return {results}")
     return source.function(names)

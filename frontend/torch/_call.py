@@ -114,29 +114,42 @@ def launch(tensors: Sequence[Tensor], numbers: Sequence[float], call: Call) -> S
 
 
 def launch_and_route(
-    tensors: Sequence[Tensor], call: Call, bases: Sequence[Tensor], owners: Sequence[int], axis: str
+    tensors: Sequence[Tensor],
+    numbers: Sequence[float],
+    call: Call,
+    bases: Sequence[Tensor],
+    owners: Sequence[int],
+    axis: str,
 ) -> tuple[Sequence[Tensor], Route | None, bool]:
-    """`launch` for a call with no numbers or scales, whose tensors are views of `bases`. Autograd is not told."""
+    """`launch` for a call with no scales, whose tensors are views of `bases`. Autograd is not told."""
     dtypes = call.out_dtype and _dtypes(call.out_dtype)
     options = read_options(
         "none", call.epilogue, call.a_op, call.b_op, None, dtypes, call.schedule, call.splits, call.instance,
         call.catalog, call.device,
     )  # fmt: skip
     b = tensors[1] if call.products == 1 else (tensors[1], tensors[2])
-    arguments = Arguments(tensors[0], b, None, operands_of(tensors, (), call), None, None, None, None)
+    arguments = Arguments(tensors[0], b, None, operands_of(tensors, numbers, call), None, None, None, None)
     return run_and_route(arguments, options, bases, owners, axis)
 
 
 def first_call(
-    caller: Hashable, call: Call, bases: Sequence[Tensor], views: Sequence[View], axis: str = "m"
+    caller: Hashable,
+    call: Call,
+    bases: Sequence[Tensor],
+    views: Sequence[View],
+    axis: str = "m",
+    numbers: Sequence[float] = (),
 ) -> tuple[Sequence[Tensor], Route | None]:
-    """The results for tensors that have no route yet, and one for them if there can be one."""
+    """The results for tensors that have no route yet, and one for them if there can be one.
+
+    A caller's `numbers` must never change.
+    """
     key = caller, bases[0].shape[-1:], bases[1].shape if axis == "m" else bases[1].shape[-1:]
     for known in routes.get(key, ()):  # those for any number of rows
         if (found := known(*bases)) is not None:
             return found, known
     tensors = [view(bases[at]) for at, view in views]
-    results, route, resizes = launch_and_route(tensors, call, bases, [at for at, _ in views], axis)
+    results, route, resizes = launch_and_route(tensors, numbers, call, bases, [at for at, _ in views], axis)
     remember(key, route if resizes else None)
     return results, route
 

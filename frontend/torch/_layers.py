@@ -66,9 +66,9 @@ def attempt(tensors: Sequence[Any], count: int, fusion: Fusion) -> Sequence[Tens
     else:
         results, direct = _step(fusion, count, len(tensors)).first(tensors)
         plain = dtype is not torch.float32 and not torch.is_autocast_enabled(x.device.type)
-        _keep(key, x, direct if plain or not direct else _guarded(direct, tensors, dtype))
+        _keep(key, x, direct if plain or not direct else guarded(direct, tensors, dtype))
         return results
-    _keep(key, x, _guarded(action, tensors, dtype))
+    _keep(key, x, guarded(action, tensors, dtype))
     return action(*tensors)
 
 
@@ -98,7 +98,7 @@ def attempt_with_next(
         return None
     if fusion.preparer:
         fusion.preparer.prepare(x.device, dtype, "forward")
-    _keep(key, x, _guarded(action := node_of(first, last), [*tensors, *following], dtype))
+    _keep(key, x, guarded(action := node_of(first, last), [*tensors, *following], dtype))
     return action(*tensors, *following)
 
 
@@ -126,7 +126,7 @@ def attempt_joined(tensors: Sequence[Any], ahead: Sequence[Any], fusion: Fusion)
         return None
     if fusion.preparer:
         fusion.preparer.prepare(x.device, dtype, "forward")
-    _keep(key, x, _guarded(action := kept(Joined, pair, first), [*tensors, *ahead], dtype))
+    _keep(key, x, guarded(action := kept(Joined, pair, first), [*tensors, *ahead], dtype))
     return action(*tensors, *ahead)
 
 
@@ -149,7 +149,7 @@ def _at_a_new_length(key: tuple[Any, ...], tensors: Sequence[Tensor]) -> Sequenc
     return None
 
 
-def _guarded(action: Callable[..., Any], tensors: Sequence[Tensor], dtype: torch.dtype) -> Route | None:
+def guarded(action: Callable[..., Any], tensors: Sequence[Tensor], dtype: torch.dtype) -> Route | None:
     """A test of forms sees whether autocast is on, but neither its type nor whether TF32 is allowed."""
     if len(set(map(id, tensors))) < len(tensors) or not (alike := kind_of(tensors[0]).form_test(tensors)):
         return None

@@ -17,9 +17,9 @@ def _no_route(*tensors: Tensor) -> None:
 class Step:
     """`call` on views of the tensors that it is given. Autograd must have nothing to record."""
 
-    def __init__(self, call: Call, views: Sequence[View], axis: str = "m") -> None:
+    def __init__(self, call: Call, views: Sequence[View], axis: str = "m", numbers: Sequence[float] = ()) -> None:
         """The tokens lie along `axis`."""
-        self._call, self._views, self._axis = call, views, axis
+        self._call, self._views, self._axis, self._numbers = call, views, axis, numbers
         # The route that it took last. While nothing is watching, `step.last(...) or step(...)` is quicker than a call.
         self.last: Route = _no_route
 
@@ -34,8 +34,8 @@ class Step:
                 results, new = self.first(tensors)
                 remember(key, new)
                 return results
-        return run([view(tensors[at]) for at, view in self._views], (), self._call)
+        return run([view(tensors[at]) for at, view in self._views], self._numbers, self._call)
 
     def first(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Route | None]:
         """The results, and a route for tensors like these if there can be one."""
-        return first_call(self, self._call, tensors, self._views, self._axis)
+        return first_call(self, self._call, tensors, self._views, self._axis, self._numbers)

@@ -16,6 +16,7 @@ from gemmery._calls.lookup import CatalogLike, open_catalog
 from gemmery._shapes.values import parse_ms
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.runtime.catalog import Catalog
+from gemmery.torch._adapters import FORMULA, adapter_members, is_lora
 from gemmery.torch._blocks import block_members
 from gemmery.torch._call import FLOATS
 from gemmery.torch._classes import original_of, stand_in
@@ -61,7 +62,9 @@ def swap(
     low_bit, sites = [site for site in sites if site.is_low_bit], [site for site in sites if not site.is_low_bit]
     if catalogs and not any(has(catalogs, dtype, *formula(None, 1, True), True) for dtype in FLOATS):
         sites = [site for site in sites if not is_transposed(site.layers[0])]
-    workload = Workload(sites, ms, recompute)
+    # A catalog need not have the GEMMs of a fused adapter.
+    loras = {name: module for name, module in model.named_modules() if is_lora(module)}
+    workload = Workload(sites, ms, recompute, [] if catalogs else list(loras.values()))
     if catalog is not None:
         _warn_of_absent_dtypes(sites, open_catalog(catalog))
     preparer = workload if catalog is None else None
@@ -87,6 +90,10 @@ def swap(
             if kind is nn.Linear or fusion.transposed:
                 module.__class__ = SwappedLinear if kind is nn.Linear else stand_in(kind, layer_members)
         changed[name] = "; ".join(_described(site, fusion) for site, fusion in own)
+    for name, module in loras.items():
+        module._fusion = None if catalogs else shared(None, False, None)
+        module.__class__ = stand_in(original_of(type(module)), adapter_members)
+        changed |= {} if catalogs else {name: FORMULA}
     experts = swap_experts(model, catalogs, None if catalog is None else str(catalogs[0].path), recompute)
     stacks = [module for module, _ in experts.values()]
     for home in {module.down_proj.device for module in stacks} if preparer else ():

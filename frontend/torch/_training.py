@@ -4,6 +4,7 @@ With the layer that follows an activation in the same node, the activation's der
 that gives that layer's input gradient, so that gradient is never stored.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,16 +25,16 @@ from gemmery.torch._ranges import zero_factors
 from gemmery.torch._steps import Step
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor.view(-1, tensor.shape[-1])
 
 
-def _columns(tensor: Tensor) -> Tensor:
-    return _rows(tensor).t()
+def as_columns(tensor: Tensor) -> Tensor:
+    return as_rows(tensor).t()
 
 
 def of_bias(own: Tensor) -> Tensor:
-    return _rows(own).sum(0)
+    return as_rows(own).sum(0)
 
 
 class Layers:
@@ -58,7 +59,7 @@ class Layers:
         plain = Call(
             1, False, "", "acc", None if stored is dtype else dtypes_text(stored), fusion.catalog, fusion.device
         )
-        self._of_weight = Step(plain, [(0, _columns), (1, _rows)], "k")
+        self._of_weight = Step(plain, [(0, as_columns), (1, as_rows)], "k")
 
     def _step(self, epilogue: str | None, names: str, views: list[View], count: int = 1) -> Step:
         return Step(Call(count, False, names, epilogue, None, self.fusion.catalog, self.fusion.device), views)
@@ -94,21 +95,12 @@ class Layers:
         return (self._of_weight.last(own, x) or self._of_weight(own, x))[0]
 
 
-class Node:
-    """Some layers, and perhaps the one that follows them. Called with the input and all their parameters."""
+class Differentiated(ABC):
+    """What the backward pass of a node of autograd's graph needs to know, whose GEMMs multiply in `dtype`."""
 
-    def __init__(self, first: Layers, last: Layers | None) -> None:
-        self.first, self.last = first, last
-        self.derivative = first.derivative(last) if first.fusion.activation else None
-        # `Function.apply` less its Python, which only serves the transforms under which no layer comes here.
-        base: Any = super(torch.autograd.Function, _Activated if self.derivative else _Plain)
-        self._apply = base.apply
+    def __init__(self, fusion: Fusion, dtype: torch.dtype, formula: str) -> None:
+        self.fusion, self.dtype, self._formula = fusion, dtype, formula
         self._is_usual: Callable[[Tensor], bool] | None = None  # whether a gradient is like the last that was direct
-
-    def __call__(self, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
-        if x.dtype is not self.first.dtype:
-            x = x.to(self.first.dtype)
-        return (self._apply(self, x if x.is_contiguous() else x.contiguous(), *parameters),)
 
     def is_direct(self, upstream: Tensor) -> bool:
         """Whether the steps can give this backward pass. If so, their kernels are there."""
@@ -118,17 +110,37 @@ class Node:
             return True
         if not is_ordinary(upstream):
             return False
-        if preparer := self.first.fusion.preparer:
-            preparer.prepare(upstream.device, self.first.dtype, "backward")
+        if preparer := self.fusion.preparer:
+            preparer.prepare(upstream.device, self.dtype, "backward")
         if type(upstream) is Tensor:
             self._is_usual = kind_of(upstream).rows_test([upstream], [0])
         return True
 
     def failure(self, error: GemmeryError) -> GemmeryError:
-        return in_the_backward_pass(self.first._epilogue, self.first.fusion.catalog, error)
+        return in_the_backward_pass(self._formula, self.fusion.catalog, error)
+
+    @abstractmethod
+    def differentiable(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        """Its result, from operators whose gradients have gradients."""
+
+
+class Node(Differentiated):
+    """Some layers, and perhaps the one that follows them. Called with the input and all their parameters."""
+
+    def __init__(self, first: Layers, last: Layers | None) -> None:
+        super().__init__(first.fusion, first.dtype, first._epilogue)
+        self.first, self.last = first, last
+        self.derivative = first.derivative(last) if first.fusion.activation else None
+        # `Function.apply` less its Python, which only serves the transforms under which no layer comes here.
+        base: Any = super(torch.autograd.Function, _Activated if self.derivative else _Plain)
+        self._apply = base.apply
+
+    def __call__(self, x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
+        if x.dtype is not self.dtype:
+            x = x.to(self.dtype)
+        return (self._apply(self, x if x.is_contiguous() else x.contiguous(), *parameters),)
 
     def differentiable(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        """The same result, from operators whose gradients have gradients."""
         first, converted = self.first, [each.to(x.dtype) for each in parameters]
         (result,) = project([x, *converted[: first.size]], first.count, first.fusion)
         return project([result, *converted[first.size :]], 1, self.last.fusion)[0] if self.last else result
@@ -249,7 +261,7 @@ def _gradients(node: Node, saved: Sequence[Any], upstream: Tensor, wanted: Seque
 
 
 def by_running_again(
-    node: Node, inputs: Sequence[Tensor], upstream: Tensor, wanted: Sequence[bool]
+    node: Differentiated, inputs: Sequence[Tensor], upstream: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     """For gradients that will be differentiated, or that no kernel can read, such as a Jacobian's batched ones."""
     again = is_grad_enabled()

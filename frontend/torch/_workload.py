@@ -20,6 +20,7 @@ from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.runtime.devices.base import Device
 from gemmery.runtime.problem import Problem, key_of, request_of
+from gemmery.torch._adapters import Adapter
 from gemmery.torch._call import FLOATS, empty_results, operands_of, unpacked
 from gemmery.torch._decision import unhooked
 from gemmery.torch._dispatch import OPERATOR
@@ -74,6 +75,28 @@ def _layers(sites: Sequence[Site], joined: bool) -> list[_Layer]:
     return list(dict.fromkeys(found))
 
 
+class _Adapted(NamedTuple):
+    """A LoRA adapter, without its modules."""
+
+    shapes: tuple[tuple[int, ...], ...]  # of A and B
+    dtype: torch.dtype
+    base: torch.dtype  # the type of the layer that it adapts
+    drops: bool  # whether its input passes through a dropout, in training
+
+    def rehearse(self, dtype: torch.dtype, autocast: bool, target: str, forward: Any, backward: Any) -> None:
+        base, learns = dtype if autocast else self.base, backward is not None
+        given, (a, b) = self.dtype if self.drops and learns else base, self.shapes
+        forms = ((_TOKENS, a[1]), given), ((_TOKENS, b[0]), base), (a, self.dtype), (b, self.dtype)
+        node = Adapter(Fusion(None, device=f"sim:{target}"), 2.0, Adapter.types(given, base, self.dtype, dtype))
+        with torch.inference_mode(False), torch.set_grad_enabled(learns):
+            tensors = [torch.empty(shape, dtype=own, device="meta", requires_grad=learns) for shape, own in forms]
+            with forward:
+                (result,) = node(*tensors)
+            if learns:
+                with backward:
+                    torch.autograd.grad(result, tensors, torch.empty_like(result))
+
+
 def gpu_of(home: torch.device) -> Device | None:
     return open_device(f"{'hip' if torch.version.hip else 'cuda'}:{home.index}") if home.type == "cuda" else None
 
@@ -81,7 +104,24 @@ def gpu_of(home: torch.device) -> Device | None:
 class Workload:
     """What a swapped model may run. Its kernels are built together, when the first of a stage is needed."""
 
-    def __init__(self, sites: Sequence[Site], m: int | str | Iterable[int] | None, recompute: bool) -> None:
+    def __init__(
+        self, sites: Sequence[Site], m: int | str | Iterable[int] | None, recompute: bool, adapted: Sequence[Any] = ()
+    ) -> None:
+        """`adapted` are peft's LoRA layers."""
+        parts = [(one.lora_A[name], one.lora_B[name], one, name) for one in adapted for name in one.lora_A]
+        parts = [(a, b, one, name) for a, b, one, name in parts if name not in one.lora_variant and b.bias is None]
+        absorbed = {layer for a, b, *_ in parts for layer in (a, b)}
+        sites = [site for site in sites if site.module not in absorbed]
+        found = (
+            _Adapted(
+                (tuple(a.weight.shape), tuple(b.weight.shape)),
+                a.weight.dtype,
+                own if (own := one.get_base_layer().weight.dtype) in FLOATS else a.weight.dtype,
+                type(one.lora_dropout[name]) is not nn.Identity,
+            )
+            for a, b, one, name in parts
+        )
+        self._adapted = list(dict.fromkeys(found))
         self._joined, self._apart, self._recompute = _layers(sites, True), _layers(sites, False), recompute
         self._ms = None if m is None else parse_ms(m)
         self._prepared: set[tuple[object, ...]] = set()
@@ -98,23 +138,30 @@ class Workload:
         if gpu := gpu_of(device):
             every = self._joined if stage == "inference" else list(dict.fromkeys([*self._apart, *self._joined]))
             layers = [each for each in every if each.dtype is dtype or dtype in self._autocast]
-            layers = layers or every  # all have been converted since the swap
+            adapted = [each for each in self._adapted if each.dtype is dtype or dtype in self._autocast]
+            if not layers and not adapted:  # all have been converted since the swap
+                layers, adapted = every, [each._replace(dtype=dtype, base=dtype) for each in self._adapted]
 
             def sweeps() -> list[Sweep]:
                 with ThreadPoolExecutor(1) as clean:  # of the caller's modes, autocast and checkpoint
-                    return clean.submit(self._sweeps, layers, gpu, dtype, stage).result()
+                    return clean.submit(self._sweeps, layers, adapted, gpu, dtype, stage).result()
 
-            subject = repr((layers, dtype, stage, self._recompute))
+            subject = repr((layers, adapted, adapted and dtype in self._autocast, dtype, stage, self._recompute))
             prepare(gpu, subject, sweeps, self._ms, _TITLES[stage], listed_catalogs(Settings.current()))
         self._prepared.add(key)
 
-    def _sweeps(self, layers: Sequence[_Layer], gpu: Device, dtype: torch.dtype, stage: str) -> list[Sweep]:
+    def _sweeps(
+        self, layers: Sequence[_Layer], adapted: Sequence[_Adapted], gpu: Device, dtype: torch.dtype, stage: str
+    ) -> list[Sweep]:
         place = {"target": gpu.target.name, "compute_units": gpu.compute_units, "device_model": gpu.model}
         forward, backward = _Recorder(place), _Recorder(place)
         for layer in layers:
             stored = torch.float32 if layer.dtype is torch.float32 else dtype
             rehearsal = _Rehearsal(layer, dtype, stored, layer.learns, self._recompute, gpu.target.name)
             rehearsal.run(_TOKENS, forward, None if stage == "inference" else backward, eager=True)
+        for each in adapted:
+            passes = forward, None if stage == "inference" else backward
+            each.rehearse(dtype, dtype in self._autocast, gpu.target.name, *passes)
         found = (backward if stage == "backward" else forward).found.values()
         return [Sweep(request_of(each), "k" if each.k == _TOKENS else "m") for each in found]
 
@@ -233,6 +280,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             epilogue=call.epilogue,
             operands={
                 name: f"{DType.parse(operand.dtype)}[{'n' if operand.dim() == 1 else 'm,n'}]"
+                if isinstance(operand, Tensor)
+                else "f32[]"
                 for name, operand in operands_of(tensors, numbers, call).items()
             },
             out_dtype=tuple(DType.parse(result.dtype) for result in results),

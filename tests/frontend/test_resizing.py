@@ -5,7 +5,7 @@ import random
 import pytest
 
 import gemmery
-from gemmery._calls import ahead, arrays, prepared, ready, winners
+from gemmery._calls import ahead, arrays, lookup, prepared, ready, winners
 from gemmery._calls.cache import forget_calls
 from gemmery._settings import Settings
 from gemmery.runtime import launch
@@ -134,3 +134,18 @@ def test_the_sizes_that_are_swept_find_the_winners_of_a_narrow_layer_above_8192_
         for sizes in (swept, range(16800, 17000))
     )
     assert needed <= found
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("autocast", "dropout"), [(False, 0.0), (False, 0.1), (True, 0.0)])
+def test_a_lora_adapters_kernels_are_foreseen_at_every_length(gpu, autocast, dropout, monkeypatch):
+    peft = pytest.importorskip("peft")
+    dtype, config = torch.float32 if autocast else BF16, peft.LoraConfig(target_modules=["0"], lora_dropout=dropout)
+    swap(model := peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(512, 256, dtype=dtype)), config), m="2..90")
+    monkeypatch.delattr(lookup, "ranked_family")
+    for rows in 90, 17, 64:
+        gpu.sent.clear()
+        with torch.autocast("cpu", BF16, autocast):
+            result = model(torch.empty(rows, 512, dtype=dtype, requires_grad=True))
+        result.backward(torch.empty_like(result))
+        assert [dispatch.kernel for _, dispatch, _ in gpu.sent].count("gemm") == 8

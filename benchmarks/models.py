@@ -45,6 +45,7 @@ LARGEST = "Llama 8B"
 OWN_KERNELS = re.compile(r"gemm|reduce|copy|clear")
 VENDORS_GEMMS = re.compile(r"(?!.*(flash|fmha|attention)).*(nvjet|cublas|cutlass|xmma|gemm|gemv|Cijk)", re.IGNORECASE)
 TRAINED = "Llama 1B", "Qwen3 0.6B", "Qwen2 1.5B", "GPT-2 0.8B", "Gemma 2B", "Phi-3 3.8B"
+ADAPTED = ["q_proj", "v_proj", "qkv_proj", "c_attn"]  # peft's defaults, and for Phi-3, which has none, the like
 MOST_TRAINED_IN_F32 = 2e9  # parameters, each of which then takes 16 bytes
 _figures: dict[str, dict[str, list[float]]] = {}  # by work, then by model
 _builds: list[int] = []
@@ -186,14 +187,14 @@ def in_f32(model: Any) -> Any:
 
 
 def trainees(model: Any) -> Iterator[tuple[Any, bool, bool]]:
-    """The model, changed in place: with and without autocast, where the weights are f32, and peft's default LoRA."""
+    """The model, changed in place: with and without autocast, where the weights are f32, and LoRA."""
     import peft
 
     model = model.to(torch.bfloat16).train()
     yield model, False, False
     if sum(each.numel() for each in model.parameters()) <= MOST_TRAINED_IN_F32:
         yield model.float(), True, False
-    model = peft.get_peft_model(model.to(torch.bfloat16), peft.LoraConfig(r=16, init_lora_weights=False))
+    model = peft.get_peft_model(model.to(torch.bfloat16), peft.LoraConfig(r=16, target_modules=ADAPTED, init_lora_weights=False))
     yield model, False, True
     yield model.float(), True, True
 

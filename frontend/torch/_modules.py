@@ -23,13 +23,13 @@ from gemmery.torch._watchers import calm, unpatched
 def may_be_skipped(layer: Any, transposed: bool) -> bool:
     """Whether it is such a linear layer of gemmery's, and nothing would notice if its weights were used without it."""
     kind = type(layer)
+    if kind is SwappedLinear or kind is Linear:
+        return not transposed and not layer._modules and unhooked(layer)
     if kind is QuantizedLinear:
         return unhooked(layer)
-    if kind is not SwappedLinear and kind is not Linear:
-        # Of other classes, only a swapped Conv1D will do. One that derives from it may compute something else.
-        own = getattr(kind, "_is_linear", False) and kind.__base__ is kind._original is not nn.Linear
-        return bool(own and transposed and unpatched(kind._original) and not layer._modules and unhooked(layer))
-    return not transposed and not layer._modules and unhooked(layer)
+    # Of other classes, only a swapped Conv1D will do. One that derives from it may compute something else.
+    own = getattr(kind, "_is_linear", False) and kind.__base__ is kind._original is not nn.Linear
+    return bool(own and transposed and unpatched(kind._original) and not layer._modules and unhooked(layer))
 
 
 def _tensors(x: Any, layers: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -194,7 +194,9 @@ def trainees(model: Any) -> Iterator[tuple[Any, bool, bool]]:
     yield model, False, False
     if sum(each.numel() for each in model.parameters()) <= MOST_TRAINED_IN_F32:
         yield model.float(), True, False
-    model = peft.get_peft_model(model.to(torch.bfloat16), peft.LoraConfig(r=16, target_modules=ADAPTED, init_lora_weights=False))
+    model = peft.get_peft_model(
+        model.to(torch.bfloat16), peft.LoraConfig(r=16, target_modules=ADAPTED, init_lora_weights=False)
+    )
     yield model, False, True
     yield model.float(), True, True
 

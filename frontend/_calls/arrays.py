@@ -225,15 +225,16 @@ class _Torch(Kind):
         """
         if any(type(array).data_ptr is not self.address for array in arrays):
             return None
-        return self._guard(arrays, [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays])
+        return self.rows_test(arrays, ())
 
     def rows_test(self, arrays: Sequence[Any], varying: Sequence[int]) -> Callable[..., bool]:
-        sizes, strides = [list(array.shape) for array in arrays], [list(array.stride()) for array in arrays]
-        for at in varying:  # None stands for any number
+        # None stands for any number. A sequence's last token, cut out, has strides that change but mean nothing.
+        sizes = [list(array.shape) for array in arrays]
+        strides = [
+            [None if size == 1 else step for size, step in zip(one.shape, one.stride(), strict=True)] for one in arrays
+        ]
+        for at in varying:
             sizes[at], strides[at] = [*[None] * (len(sizes[at]) - 1), sizes[at][-1]], [None] * len(sizes[at])
-        return self._guard(arrays, sizes, strides)
-
-    def _guard(self, arrays: Sequence[Any], sizes: list[list[Any]], strides: list[list[Any]]) -> Callable[..., bool]:
         guards = self._torch._C._dynamo.guards.TensorGuards
         test: Callable[..., bool] = guards(*arrays, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         return test

@@ -54,7 +54,10 @@ class Activation(NamedTuple):
             return function is self.kind
         if type(function) is not self.kind or not unhooked(function) or not unpatched(self.kind):
             return False
-        return not self.settings or all(_same(getattr(function, name, None), value) for name, value in self.settings)
+        for name, value in self.settings:  # noqa: SIM110  (`all` takes twice as long)
+            if not _same(getattr(function, name, None), value):
+                return False
+        return True
 
 
 def _same(now: Any, before: Any) -> bool:

@@ -81,7 +81,7 @@ def attempt_with_next(
         return None
     if not x.dim() or x.is_nested or not fusion.saves(x.shape[-1]):
         return None
-    key = fusion, its_fusion, count, len(tensors), len(following), weight.numel(), x.numel()
+    key = its_fusion, fusion, len(tensors) + len(following), weight.numel(), x.numel()
     for route in routes.get(key, ()):
         if (results := route(*tensors, *following)) is not None:
             return results
@@ -108,7 +108,7 @@ def attempt_joined(tensors: Sequence[Any], ahead: Sequence[Any], fusion: Fusion)
     # A catalog need not have the GEMMs that this takes.
     if type(x) not in PLAIN or type(weight) not in PLAIN or not x.requires_grad or fusion.extras is not None:
         return None
-    key = Joined, fusion, len(tensors), len(ahead), weight.numel(), x.numel()
+    key = Joined, fusion, len(tensors) + len(ahead), weight.numel(), x.numel()
     for route in routes.get(key, ()):
         if (results := route(*tensors, *ahead)) is not None:
             return results

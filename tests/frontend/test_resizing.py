@@ -115,6 +115,16 @@ def test_an_input_that_differs_in_more_than_its_length_is_bound_again(gpu):
         assert runs[0] == runs[1] != []
 
 
+@torch.no_grad()
+def test_the_last_token_of_a_sequence_of_a_new_length_is_not_bound_again(gpu, monkeypatch):
+    swap(head := torch.nn.Linear(256, 64, dtype=BF16), m=1)
+    head(torch.empty(1, 9, 256, dtype=BF16)[:, -1:])
+    monkeypatch.delattr(prepared, "bind")
+    monkeypatch.setattr("gemmery.torch._layers.admitted", None)
+    assert head(torch.empty(1, 13, 256, dtype=BF16)[:, -1:]).shape == (1, 1, 64)
+    assert gpu.sent[0][:2] == gpu.sent[-1][:2]
+
+
 @pytest.mark.parametrize(("target", "axis"), [("sm_90a", "m"), ("sm_90a", "k"), ("gfx942", "m")])
 def test_a_sweep_gives_what_selection_chooses_at_each_size(target, axis):
     layout = "rcr" if axis == "m" else "crr"

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from itertools import product
 
 import pytest
 
@@ -15,7 +16,7 @@ nn, F = torch.nn, torch.nn.functional
 
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from gemmery.torch import _call, _dispatch, _layers, gemm, swap  # noqa: E402
+from gemmery.torch import _call, _dispatch, _layers, _modules, gemm, swap  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:no GPU was found")
 quick = pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -259,6 +260,43 @@ def test_a_hook_on_a_joined_layer_is_called(launches):
     model.c.register_forward_hook(lambda *given: seen.append(given[2].shape))
     model(torch.randn(M, H, dtype=BF16))
     assert (seen, launches) == ([(M, H)], ["acc"] * 3)
+
+
+def negate(layer, given, result):
+    return -result
+
+
+CHANGES = {
+    "a hook": lambda model, name, _: getattr(model, name).register_forward_hook(negate),
+    "a forward of its own": lambda model, name, _: setattr(getattr(model, name), "forward", torch.neg),
+    "another class": lambda model, name, _: setattr(model, name, nn.Tanh()),
+    "a bias": lambda model, name, _: setattr(getattr(model, name), "bias", nn.Parameter(torch.ones(DEEP, dtype=BF16))),
+    "a patched class": lambda model, name, patch: patch.setattr(nn.Linear, "forward", lambda self, x: -x),
+}
+
+
+def three(self, x):
+    q, k, v = self.a(x), self.b(x), self.c(x)
+    return q + 2 * k + 3 * v
+
+
+@pytest.mark.parametrize("learning", [False, True])
+@pytest.mark.parametrize("forward", [gated, three])
+def test_a_repeated_call_takes_the_short_way_until_any_of_its_layers_changes(forward, learning):
+    x = torch.randn(M, DEEP, dtype=BF16, requires_grad=learning)
+    for name, (label, change) in product("ac", CHANGES.items()):
+        if label == "a bias" and (name, forward) != ("a", gated):  # the others would take more kernels
+            continue
+        theirs = block(forward, DEEP)
+        swap(ours := copy.deepcopy(theirs), m=M)
+        with torch.set_grad_enabled(learning), pytest.MonkeyPatch.context() as patch:
+            first = ours(x)
+            with patch.context() as short:
+                short.setattr(_modules, "parameters_of", None)
+                assert torch.equal(ours(x), first)
+            for model in ours, theirs:
+                change(model, name, patch)
+            near(ours(x), theirs(x).double(), 8)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

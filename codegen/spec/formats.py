@@ -144,7 +144,8 @@ def _parsed(text: str) -> Format:
     element, slash, block = name.partition("/")
     name = f"{_ELEMENTS.get(element, element)}{slash}{block.removeprefix('1x')}"
     if name not in FORMATS:
-        alike = [row for row in FORMATS if row.startswith(f"{name.partition('/')[0]}/")]
+        meant = "e4m3" if element in ("fp8", "f8", "float8") else name.partition("/")[0]
+        alike = [row for row in FORMATS if row.startswith(f"{meant}/")]
         if alike or name in _BARE:
             raise GemmeryError(f"{text} is not a format; use {' or '.join(alike or [_BARE[name]])}")
         raise unknown("format", name, FORMATS)

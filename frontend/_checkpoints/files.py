@@ -1,5 +1,6 @@
 """A checkpoint's configuration, and every place in its files where a quantisation may be stated."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +42,9 @@ class Checkpoint(NamedTuple):
         """Raises if any statement is not understood."""
         stated, experts = dict(self._statements()), self._experts()
         own, beside = stated.get("quantization_config"), stated.get("hf_quant_config.json")
+        if isinstance(own, dict) and own.get("quant_method") == "gemmery":
+            # It was saved last. Other files are left from the checkpoint that the model was loaded from.
+            return Quantisation({"quantization_config": read_statement(own)})
         if isinstance(own, dict) and isinstance(beside, dict) and isinstance(added := beside.get("quantization"), dict):
             # ModelOpt's file has only what it added to an fp8 checkpoint, and the configuration has both.
             layers = own.get("quantized_layers")
@@ -80,9 +84,17 @@ def experts_per_token(config: object) -> int:
     raise GemmeryError("it does not say how many experts a token takes; add num_experts_per_tok")
 
 
+def _text_of(path: Path) -> str:
+    data = path.read_bytes()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+
+
 def _object_in(path: Path, text: str | None = None) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_text(encoding="utf-8-sig", errors="replace") if text is None else text)
+        found = json.loads(_text_of(path) if text is None else text)
+    except FileNotFoundError:
+        raise GemmeryError(f"cannot read {path}: there is no such file; give the folder of a whole model") from None
     except OSError as error:
         raise GemmeryError(f"cannot read {path}: {error.strerror}") from None
     except json.JSONDecodeError as error:

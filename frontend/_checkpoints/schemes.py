@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmery.codegen.spec.dtypes import DType
-from gemmery.codegen.spec.formats import FORMATS, Block, Format
+from gemmery.codegen.spec.formats import ALL, FORMATS, Block, Format
 
 
 class Encoding(NamedTuple):
@@ -31,8 +31,17 @@ class Encoding(NamedTuple):
         zeros = row.usual_zeros if self.zero_point else None
         return replace(row, scales=row.scales or self.scales, zeros=zeros).beside(own)
 
+    def holder(self, own: DType) -> Format | None:
+        """For weights: the format whose blocks are the largest that tile these, and so can repeat their scales."""
+        rows = (row for row in reversed(FORMATS.values()) if row.name.partition("/")[0] == self.element)
+        return next((self._replace(block=row.block).format(own) for row in rows if _tiles(row.block, self.block)), None)
+
     def __str__(self) -> str:
         return self.name + " with a zero point" * self.zero_point
+
+
+def _tiles(small: Block, large: Block) -> bool:
+    return all(whole == ALL or (part != ALL and whole % part == 0) for part, whole in zip(small, large, strict=True))
 
 
 MXFP4, MXFP8, NVFP4 = (Encoding(name, FORMATS[name].block) for name in ("mxfp4", "mxfp8", "nvfp4"))

@@ -22,7 +22,8 @@ class Shards(Mapping[str, Tensor]):
             try:
                 opened = safe_open(file, "pt")
             except (SafetensorError, OSError) as error:
-                raise GemmeryError(f"cannot read {file} ({error}); download it again") from None
+                remedy = "download it again, or in a Git clone run `git lfs pull`"
+                raise GemmeryError(f"cannot read {file} ({error}); {remedy}") from None
             held = opened.keys()
             if lacking := sorted(set(listed) - set(held)):
                 raise GemmeryError(f"{file} lacks {lacking[0]}, which {_INDEX} puts there; download both again")
@@ -40,20 +41,29 @@ class Shards(Mapping[str, Tensor]):
 
 def _files(folder: Path) -> dict[Path, list[str]]:
     """Each, with the tensors that the index puts in it."""
-    if (folder / _SINGLE).exists():
-        return {folder / _SINGLE: []}
-    if not (index := folder / _INDEX).exists():
-        if len(found := list(folder.glob("*.safetensors"))) != 1:
+    single, index = folder / _SINGLE, folder / _INDEX
+    files = _indexed(index) if index.exists() else {}
+    if not single.exists():
+        if not files and len(found := list(folder.glob("*.safetensors"))) != 1:
             raise GemmeryError(
-                f"{folder} has neither {_SINGLE} nor {_INDEX}; download them, or save the model as safetensors"
+                f"it has neither {_SINGLE} nor {_INDEX}; download them, or save the model as safetensors"
             )
-        return {found[0]: []}
+        return files or {found[0]: []}
+    # Saving in shards leaves an earlier single file. Saving in one file leaves the index, but removes its shards.
+    if not files or not all(file.exists() for file in files):
+        return {single: []}
+    if single not in files:
+        raise GemmeryError(f"it has both {_SINGLE} and the shards in {_INDEX}; remove the one that is out of date")
+    return files
+
+
+def _indexed(index: Path) -> dict[Path, list[str]]:
     files: dict[Path, list[str]] = {}
     try:
         for key, name in json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].items():
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise ValueError(f"{name} is outside its folder")
-            files.setdefault(folder / name, []).append(key)
+            files.setdefault(index.parent / name, []).append(key)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise GemmeryError(f"cannot read {index} ({error}); download it again") from None
     return files

@@ -4,6 +4,8 @@ Codes are only moved, never dequantised. A new layout is a row of `_LAYOUTS`.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,7 +16,7 @@ from gemmery._quantized.matrix import Quantized
 from gemmery._quantized.parts import Parts, Shape, scales_shape
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
-from gemmery.codegen.spec.formats import ALL, WIDE_FLOATS, Format
+from gemmery.codegen.spec.formats import ALL, FORMATS, WIDE_FLOATS, Format
 
 Held = dict[str, Tensor]  # a layer's tensors by the last part of their names; a layout takes out those that it reads
 
@@ -25,10 +27,19 @@ _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # of eight neighbours' nibbles in their 
 
 def matrix_of(held: Held, storage: str, encoding: Encoding, shape: Shape, own: DType) -> Quantized:
     """For a layer whose weight is [..., N, K], in a model of the type `own`."""
-    if (format := encoding.format(own)) is None or (format.element.per_byte > 1 and shape[-1] % 2):
-        raise GemmeryError(f"there is no format for {shape} weights in {encoding}")
-    data, scales, zeros, tensor_scale = _LAYOUTS[storage.partition("-")[0]](held, format, shape, storage)
-    grid = scales_shape(format, shape)
+    if (format := encoding.holder(own)) is None or (format.element.per_byte > 1 and shape[-1] % 2):
+        raise GemmeryError(f"there is no format for {shape} weights in {encoding}; use another checkpoint")
+    stored = replace(format, block=encoding.block)
+    data, scales, zeros, tensor_scale = _LAYOUTS[storage.partition("-")[0]](held, stored, shape, storage)
+
+    def spread(what: str, grid: Tensor) -> Tensor:
+        grid, wanted = _fitted(what, grid, scales_shape(stored, shape)), scales_shape(format, shape)
+        for axis, large, small in zip((-2, -1), stored.block, format.block, strict=True):
+            if large != small:
+                copies = large // small or wanted[axis]
+                grid = grid.repeat_interleave(copies, axis).narrow(axis, 0, wanted[axis]).contiguous()
+        return grid
+
     if zeros is not None and not format.zeros:
         if (zeros != format.zero).any():
             raise GemmeryError("it is stated to be symmetric, but has zero points; mend the configuration")
@@ -41,10 +52,20 @@ def matrix_of(held: Held, storage: str, encoding: Encoding, shape: Shape, own: D
     return Quantized(
         name,
         _fitted("codes", data, (*shape[:-1], shape[-1] // format.element.per_byte)),
-        _fitted("scales", _typed(scales, format), grid),
-        None if zeros is None else _fitted("zero points", zeros, grid),
+        spread("scales", _typed(scales, format)),
+        None if zeros is None else spread("zero points", zeros),
         None if tensor_scale is None else _fitted("tensor scale", tensor_scale.float(), (*shape[:-2], 1, 1)),
     )
+
+
+def own_encoding(held: Held, shape: Shape) -> Encoding:
+    """Of a layer that gemmery saved, from its arrays. Formats that these cannot tell apart give the same values."""
+    parts = [held.get(name) for name in Parts._fields]
+    for name in FORMATS:
+        with suppress(GemmeryError):
+            if (matrix := Quantized(name, *parts)).shape == shape:
+                return Encoding.of(matrix._format)
+    raise GemmeryError(f"its arrays are those of no format for {shape} weights; check that its files belong together")
 
 
 def _fitted(what: str, tensor: Tensor, shape: Shape) -> Tensor:

@@ -96,6 +96,11 @@ def sizes_of(tensors: Tensors) -> Sizes:
     """Raises, unless the shapes and types make a layer."""
     views = {key: in_elements(B if key == DOWN else key, view) for key, view in views_in(tensors) if not key.part}
     x, up, down, ids, weights = (views[key].shape for key in (A, B, DOWN, IDS, WEIGHTS))
+    if (len(up), len(down)) == (3, 3) and SECOND_B not in views and x[1:] == up[1:2] and up[2] == 2 * down[1] > 0:
+        raise GemmeryError(
+            f"up has shape {up}, twice as wide as down {down} takes; give its gate and up halves as a pair, "
+            f"as (up[..., :{down[1]}], up[..., {down[1]}:])"
+        )
     if (len(x), len(up), len(down)) != (2, 3, 3) or x[1] != up[1] or (up[0], up[2]) != down[:2]:
         raise GemmeryError(
             f"x has shape {x}, up {up} and down {down}; give [T, H], [G, H, I] and [G, I, H], "

@@ -31,7 +31,7 @@ def numbers_of(scheme: Scheme, own: DType) -> Numbers | None:
 
 def as_formats(scheme: Scheme, own: DType) -> Types | None:
     """As a call with `Quantized` arrays has them. None if there is no such format, or A's does not suit B's."""
-    b, a = scheme.weights.format(own), scheme.activations.format(own) if scheme.activations else own
+    b, a = scheme.weights.holder(own), scheme.activations.format(own) if scheme.activations else own
     if a is None or b is None or (isinstance(a, Format) and a.element.is_integer and not b.element.is_integer):
         return None
     return None if isinstance(a, Format) and a.element.is_fp8 and b.element == DType.I8 else Types(a, b, own)

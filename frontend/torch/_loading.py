@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -44,12 +45,12 @@ def load(
 
     if not (folder := folder_path(path, "path")).is_dir():
         raise GemmeryError(f"{folder} is no folder; give a checkpoint's, such as one that `hf download` has made")
-    wanted = None if dtype is None else getattr(torch, DType.parse(dtype).numpy.name)
+    wanted = None if dtype is None or dtype == "auto" else getattr(torch, DType.parse(dtype).numpy.name)
     if wanted not in (None, *FLOATS):
         raise GemmeryError(f"dtype is {dtype}; give f32, f16 or bf16")
     only_catalogs(catalog)  # a wrong argument is told before the files are read
     ms = None if m is None else parse_ms(m)
-    home = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    home = _home(device)
     checkpoint = read_checkpoint(folder / CONFIG)
     try:
         model = loaded(checkpoint, home, wanted, activations)
@@ -57,3 +58,15 @@ def load(
         raise GemmeryError(f"{folder}: {error}") from None
     swap(model, catalog=catalog, m=ms)
     return model
+
+
+def _home(device: Any) -> torch.device:
+    gpus = torch.cuda.device_count()
+    if device is None:
+        return torch.device("cuda" if gpus else "cpu")
+    with suppress(RuntimeError, TypeError):
+        home = torch.device(device)
+        if home.type == "cpu" or (home.type == "cuda" and (home.index or 0) < gpus):
+            return home
+    offered = ", ".join(["'cpu'", *(f"'cuda:{at}'" for at in range(gpus))])
+    raise GemmeryError(f"device is {device!r}; give one that PyTorch has here for the whole model: {offered}")

@@ -20,7 +20,8 @@ TOKENS = torch.tensor([[5, 17, 3, 80, 44, 9, 61]])
 
 def tiny(model_type="llama", **changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | changes)
+    sizes = {key: value for key, value in (SIZES | changes).items() if value is not None}
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
@@ -47,11 +48,13 @@ def assert_as_near_as_bf16(model, exact):
 
 
 def compressed(folder, preset, model=None, **saving):
+    """`preset` is one's name, or the options for the weights."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    model, scheme = model or tiny(), preset_name_to_scheme(preset, ["Linear"])
+    model, own = model or tiny(), {"targets": ["Linear"], "weights": preset}
+    scheme = preset_name_to_scheme(preset, ["Linear"]) if isinstance(preset, str) else own
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
     for layer in (one for one in model.modules() if hasattr(one, "quantization_scheme")):
         weight, own, whole = layer.weight.detach(), layer.quantization_scheme.weights, None

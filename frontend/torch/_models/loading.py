@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from gemmery._checkpoints import Checkpoint, Module, Quantisation, Scheme
 from gemmery._checkpoints.shards import Shards
 from gemmery._checkpoints.skeleton import Stack, building, class_and_config, is_transposed, on_meta
-from gemmery._checkpoints.storage import matrix_of
+from gemmery._checkpoints.storage import matrix_of, own_encoding
 from gemmery._quantized.matrix import Quantized
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.errors import GemmeryError
 from gemmery.codegen.spec.formats import TENSOR
 from gemmery.torch._call import FLOATS
 from gemmery.torch._models.modules import Activations, QuantizedExperts, QuantizedLinear, QuantizedWeight, become
-from gemmery.torch._models.quantizing import state_formats
+from gemmery.torch._models.quantizing import read_directly, state_formats
 from gemmery.torch._models.stacks import biases_of, formula_of, halves, stack_of
 from gemmery.torch._models.stored import Layer, quantised_layers
 
@@ -28,6 +28,7 @@ from gemmery.torch._models.stored import Layer, quantised_layers
 _ROUNDING = re.compile(
     r"(input|output|activation|[kvq]|kv|prob)_(global_)?(scale(_ub|_2)?|zero_point)|[kv]_bias|weight_shape"
 )
+_LINEAR = ("Linear", "FalconLinear")  # transformers' other subclasses of nn.Linear compute something else
 _INPUT_SCALES = ("input_scale", "activation_scale")
 
 
@@ -42,8 +43,10 @@ def loaded(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | No
     skeleton, tensors = on_meta(kind, config), Shards(folder)
     layers, taken = quantised_layers(tensors, skeleton)
     state = {key: tensors[key] for key in tensors if key not in taken}
-    if quantisation.method == "gemmery":  # saving may have renamed or joined its layers' empty weights
+    if any("data" in own[0].keys for own in layers.values()):  # saving may have renamed or joined their empty weights
         state = {key: tensor for key, tensor in state.items() if tensor.numel() or key in skeleton.state_dict()}
+    if device.type == "cpu":  # or the model would change with its files
+        state = {key: tensor.clone() for key, tensor in state.items()}
     dtype = dtype or _own_type(config, state.values())
     reader = _Reader(tensors, quantisation, device, dtype, activations)
 
@@ -58,6 +61,9 @@ def loaded(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | No
             reader.fill_experts(name, module, stack, own)
         else:
             reader.fill_linear(name, module, own[0])
+    for layer in read_directly(model):
+        if isinstance(layer, QuantizedLinear):
+            layer.shows_values = True
     state_formats(model)
     model.name_or_path = model.config.name_or_path = str(folder)
     if model.can_generate() and (folder / "generation_config.json").exists():
@@ -113,13 +119,15 @@ class _Reader:
     ) -> None:  # fmt: skip
         self._tensors, self._quantisation, self._device, self._dtype = tensors, quantisation, device, dtype
         self._activations = activations
+        self._inferred: dict[str, Scheme] = {}  # by module, where the configuration is silent
 
     def fill_linear(self, name: str, module: Any, layer: Layer) -> None:
         with _about(layer):
             groups = module.n_groups if type(module).__name__ == "DeepseekV4GroupedLinear" else 0
-            if type(module) is not nn.Linear and not is_transposed(module) and not groups:
+            if type(module).__name__ not in _LINEAR and not is_transposed(module) and not groups:
                 raise GemmeryError(
-                    f"it is a {type(module).__name__}, and only linear layers and experts can be low-bit"
+                    f"its class is {type(module).__name__}, and only linear layers and experts can be low-bit; "
+                    "use a checkpoint that leaves it out"
                 )
             n, k = module.weight.shape[:: -1 if is_transposed(module) else 1]
             grouped = groups and "data" in layer.keys
@@ -133,7 +141,8 @@ class _Reader:
         if (formula := formula_of(module, stack)) is None:
             raise GemmeryError(f"{name} is a {type(module).__name__}, whose experts compute what no formula says")
         found, activations = defaultdict[str, dict[int | None, tuple[Quantized, Any]]](dict), None
-        for layer in layers:
+        # The deepest first, since its scales tell the most about the format.
+        for layer in sorted(layers, key=lambda one: (one.part == "down") != (stack.width > stack.hidden)):
             n, k = (stack.hidden, stack.width) if layer.part == "down" else (stack.width, stack.hidden)
             shape = (*[stack.experts] * (layer.expert is None), n * (1 + (layer.part == "gate_up")), k)
             with _about(layer):
@@ -162,10 +171,16 @@ class _Reader:
         become(module, QuantizedExperts).hold(formula, *[None] * (not stack.gated), *held)
 
     def _read(self, name: str, layer: Layer, shape: tuple[int, ...]) -> tuple[Quantized, Any, Activations | None]:
-        if (scheme := self._quantisation.scheme_of(Module([layer.prefix, name]))) is None:
-            raise GemmeryError("it is stored quantised, but the configuration does not say how; restore that")
         held = {own: self._tensors[key].to(self._device, copy=True) for own, key in layer.keys.items()}
-        storage = next(iter(self._quantisation.statements.values())).storage
+        scheme = self._quantisation.scheme_of(Module([layer.prefix, name]))
+        if "data" in held:  # if only a part of the model was given to `swap`, its configuration was out of reach
+            if scheme is None and name not in self._inferred:
+                self._inferred[name] = Scheme(own_encoding(held, shape))
+            scheme, storage = scheme or self._inferred[name], "gemmery"
+        elif scheme is None:
+            raise GemmeryError("it is stored quantised, but the configuration does not say how; restore that")
+        else:
+            storage = next(iter(self._quantisation.statements.values())).storage
         matrix = matrix_of(held, storage, scheme.weights, shape, DType.parse(self._dtype))
         bias = held.pop("bias").to(self._dtype) if "bias" in held else None
         if bias is not None and bias.shape != shape[:-1]:

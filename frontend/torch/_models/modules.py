@@ -70,6 +70,11 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         return known
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the model round it."""
+        return self._buffers["weight"].dtype
+
+    @property
     def stored(self) -> Format:
         return self.matrix._format
 
@@ -118,6 +123,13 @@ class QuantizedLinear(QuantizedWeight):
     """`x @ matrix.mT + bias`. Gradients reach `x` and the bias. With several matrices, each has its own part of `x`."""
 
     fuses = True  # unless its catalog lacks the operation
+    shows_values = False  # for a parent whose code multiplies by `weight` itself
+
+    @property
+    def weight(self) -> Tensor:
+        if "weight" not in self._buffers:
+            raise AttributeError("weight")
+        return self.matrix.dequantize(self.dtype) if self.shows_values else self._buffers["weight"]
 
     def forward(self, input: Tensor) -> Tensor:
         if (matrix := self.matrix).ndim == 2:

@@ -33,7 +33,7 @@ def quantize_model(model: nn.Module, format: Format) -> None:
     """One layer at a time, so that each one's memory is free before the next is read.
 
     The head and the routers keep their type, as in published checkpoints. So do weights that modules share,
-    and those that are used without their layers.
+    adapters, and those that are used without their layers.
     """
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     kept = _sensitive(model)
@@ -56,19 +56,29 @@ def quantize_model(model: nn.Module, format: Format) -> None:
 
 
 def _sensitive(model: Any) -> set[nn.Module]:
-    found = set()
+    found = read_directly(model)
     for module in model.modules():
         if callable(head := getattr(module, "get_output_embeddings", None)):
             found.add(head())
-        read = _read_directly(original_of(type(module)))
-        found |= {child for name, child in module.named_children() if name in read}
+        adapters = getattr(module, "adapter_layer_names", ())  # as PEFT marks what it trains and saves
+        found |= {one for name, child in module.named_children() if name in adapters for one in child.modules()}
         if hasattr(module, "experts"):
             found |= {one for name, child in module.named_children() if name in _ROUTERS for one in child.modules()}
     return found
 
 
+def read_directly(model: nn.Module) -> set[nn.Module]:
+    """The layers whose weights are used without them."""
+    return {
+        child
+        for module in model.modules()
+        for name, child in module.named_children()
+        if name in _read_by(original_of(type(module)))
+    }
+
+
 @functools.cache
-def _read_directly(kind: type) -> set[str]:
+def _read_by(kind: type) -> set[str]:
     """The attributes whose `weight` a class's code uses itself, as Mamba's does, for more than its type or device."""
     found = set()
     for name, method in (pair for base in kind.__mro__ if base is not nn.Module for pair in vars(base).items()):

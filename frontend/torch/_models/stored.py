@@ -44,6 +44,8 @@ def _is_matrix(held: dict[str, str]) -> bool:
 
 
 def _place(layer: Layer, names: Keys, modules: dict[str, Any]) -> tuple[str, Layer] | None:
+    if "data" in layer.keys and (place := _in_stack(layer, layer.prefix, names, modules)):
+        return place  # before transformers' renaming, which may take the experts' `gate` for their router
     key = layer.prefix if _STACKED.fullmatch(layer.prefix) else f"{layer.prefix}.weight"
     renamed, (joined, order) = names.renamed(key), names.joined(key)
     path, _, tensor = joined.rpartition(".")
@@ -56,7 +58,11 @@ def _place(layer: Layer, names: Keys, modules: dict[str, Any]) -> tuple[str, Lay
         if renamed != joined:
             raise GemmeryError(f"transformers rearranges {key} as it loads it, which low-bit weights do not allow")
         return path, layer
-    # Quantisers take stacks apart into layers of their own, where transformers expects none.
+    return _in_stack(layer, path, names, modules)
+
+
+def _in_stack(layer: Layer, path: str, names: Keys, modules: dict[str, Any]) -> tuple[str, Layer] | None:
+    """Quantisers take stacks apart into layers of their own, where transformers expects none."""
     if own := re.fullmatch(r"(.*)\.(?:(\d+)\.(gate_up|gate|up|down)_proj|(gate|up|down))", path):
         for stacks in own[1], names.renamed(f"{own[1]}.down_proj").rpartition(".")[0]:
             if stacks in modules and stack_of(modules[stacks]):

@@ -49,7 +49,7 @@ def low_bit_problems(
     absorbed = {layer for site in sites if site.activation for layer in site.layers}
     # A model has many blocks, but few that differ.
     alike = {
-        (site.layers[0].extra_repr(), site.layers[0].weight.dtype, site.activation, site.products, site.gate_half): site
+        (site.layers[0].extra_repr(), site.layers[0].dtype, site.activation, site.products, site.gate_half): site
         for site in sites
         if site.module not in absorbed
     }
@@ -57,7 +57,7 @@ def low_bit_problems(
     for m in rows:
         yield from (_problem(site, m, dtype, place) for site in alike.values())
         for module in stacks.values():
-            yield from module.problems(m, DType.parse(dtype or module.down.weight.dtype), **place)
+            yield from module.problems(m, DType.parse(dtype or module.down.dtype), **place)
 
 
 def prepare_low_bit(model: nn.Module, sites: Sequence[Site], gpu: Device, ms: Sequence[int] | None) -> None:
@@ -78,4 +78,4 @@ def prepare_low_bit(model: nn.Module, sites: Sequence[Site], gpu: Device, ms: Se
 def _problem(site: Site, m: int, dtype: torch.dtype | None, place: dict[str, Any]) -> Problem:
     layer: QuantizedLinear = site.layers[0]
     n = layer.out_features // (1 if site.gate_half is None else 2)
-    return layer.problem(m, DType.parse(dtype or layer.weight.dtype), site.activation, site.products, n, **place)
+    return layer.problem(m, DType.parse(dtype or layer.dtype), site.activation, site.products, n, **place)

@@ -78,6 +78,6 @@ def test_it_is_right_at_every_edge(rig, case, form, place):
         (3, (2 * m + 3, 3 * n - 24, (2 * stages + 2) * k + 32 * chance.choice([1, 3, 5]))),
         (2, (1, 8, 32)),
     ):
-        keywords = {"instance": one.name} | ({"splits": splits} if one.schedule != "tiles" else {})
+        keywords = {"instance": one.name} | ({"splits": splits} if one.schedule.startswith("split") else {})
         groups = {"packed": [sizes[0] // 3, sizes[0] // 3, sizes[0]], "list": [sizes, (5, 72, 96)]}.get(form)
         check(rig, replace(case, keywords=keywords), sizes, form, groups=groups)

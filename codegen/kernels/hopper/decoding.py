@@ -13,9 +13,9 @@ from gemmery.codegen.spec.targets import Target
 from gemmery.codegen.spec.tensors import Role
 
 DEPTHS = (64, 128, 256)  # of a K tile
-# Decoding takes as long as multiplying by so many columns, and a third longer with one warpgroup. Measured on an H100.
-_COLUMNS = {DType.U4: 92, DType.E2M1: 124}
-_COLUMNS_OF_BYTES = 160
+# Decoding takes as long as multiplying by so many columns, and a fifth longer with one warpgroup. Measured on an H100.
+_COLUMNS_IN_PAIRS = {DType.U4: 80, DType.I8: 90, DType.E2M1: 110}
+_COLUMNS_THROUGH_F32, _COLUMNS_TO_FP8 = 140, 110
 _LOADING_REGISTERS = 44  # that a warp needs beside the scales that it holds
 
 
@@ -99,9 +99,12 @@ def grid_span(choices: Choices, rows: int, stages: int, registers: int) -> int:
     raise TooLargeError("tile", f"a lane would hold {held} registers of scales; use a smaller tile")
 
 
-def decoding_rate(peak: int, element: DType, columns: int, consumers: int) -> int:
+def decoding_rate(peak: int, operation: Operation, columns: int, consumers: int) -> int:
     """Multiply-adds in a clock. The two kinds of work partly overlap."""
-    decoding = _COLUMNS.get(element, _COLUMNS_OF_BYTES) * (4 / 3 if consumers == 1 else 1)
+    grids = Grids.of(operation, DEPTHS[0])
+    in_pairs = grids.in_pairs and grids.scale != DType.F32
+    usual = _COLUMNS_IN_PAIRS[operation.b.dtype] if in_pairs else _COLUMNS_THROUGH_F32
+    decoding = (_COLUMNS_TO_FP8 if widens(operation) else usual) * (1.2 if consumers == 1 else 1)
     return round(peak * columns / math.hypot(1.06 * columns, decoding))
 
 

@@ -132,7 +132,7 @@ def fit(choices: Choices) -> Hopper:
     # A wgmma reads 64 + COLS rows of 32 bytes at 128 bytes a clock, and multiplies for COLS / 2 clocks.
     rate = min(instruction.rate, instruction.rate * 2 * right.extent // (64 + right.extent))
     rate = rate * 2 // 3 if scales_vary(operation, right) else rate  # each sum then needs a product of its own
-    rate = decoding_rate(instruction.rate, left.stored, right.extent, consumers) if decodes else rate
+    rate = decoding_rate(instruction.rate, operation, right.extent, consumers) if decodes else rate
     short = left.extent * right.extent * depth * operation.products < _SHORT_STEP * rate
     converts_much = left.decoding == "registers" and left.extent > 64  # and so needs the other warps' clocks
     producers = 4 if short and not (has_grids or picks or converts_much or store.exchange_bytes) else 1

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -151,6 +152,19 @@ class Keys:
         key, pattern = rename_source_key(stored, renamings, converters, self._prefix, self._own)
         places = (one.source_patterns.index(pattern) for one in converters if pattern in one.source_patterns)
         return key, next(places, 0)
+
+    def converted(self, tensors: Mapping[str, Any], model: Any) -> dict[str, Any]:
+        """Tensors that transformers splits, joins or permutes, as it would leave them."""
+        renamings, converters = self._forward
+        work: dict[str, Any] = {}
+        for stored in sorted(tensors):
+            key, pattern = rename_source_key(stored, renamings, converters, self._prefix, self._own)
+            converter = next(one for one in converters if pattern in one.source_patterns)
+            work.setdefault(key, deepcopy(converter)).add_tensor(key, stored, pattern, tensors[stored])
+        made = (
+            pair for key, one in work.items() for pair in one.convert(key, model=model, config=model.config).items()
+        )
+        return {key: tensor[0] if isinstance(tensor, list) else tensor for key, tensor in made}
 
     def stored(self, key: str) -> list[str]:
         """The tensors from which a parameter is made. A `*` stands for each expert's number."""

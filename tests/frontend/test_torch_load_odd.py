@@ -44,6 +44,20 @@ def test_experts_load_again_where_transformers_renames_every_gate(tmp_path):
     assert_saves_and_loads(model, tmp_path)
 
 
+def test_layers_load_again_where_transformers_joins_them_to_save(tmp_path):
+    import transformers
+
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    both = {"text_config": made.SIZES, "vision_config": vision | {"attention_bias": True}}
+    models = [
+        transformers.NomicBertModel(transformers.NomicBertConfig(**made.SIZES | {"num_key_value_heads": 4})),
+        transformers.QianfanOCRForConditionalGeneration(transformers.QianfanOCRConfig(**both)),  # only its biases
+    ]
+    for at, model in enumerate(models):
+        swap(model.bfloat16(), quantize="i4/128")
+        assert_saves_and_loads(model, tmp_path / str(at))
+
+
 @pytest.mark.parametrize("format", ["i4/128", "i4/row", "i8/32+zeros", "e4m3/128x128", "mxfp4", "nvfp4"])
 def test_a_model_of_which_only_parts_were_quantised_loads_again(format, tmp_path):
     model = made.tiny("mixtral", **EXPERTS)

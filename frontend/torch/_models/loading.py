@@ -22,7 +22,7 @@ from gemmery.torch._call import FLOATS
 from gemmery.torch._models.modules import Activations, QuantizedExperts, QuantizedLinear, QuantizedWeight, become
 from gemmery.torch._models.quantizing import read_directly, state_formats
 from gemmery.torch._models.stacks import biases_of, formula_of, halves, stack_of
-from gemmery.torch._models.stored import Layer, quantised_layers
+from gemmery.torch._models.stored import Layer, as_they_were, quantised_layers
 
 # These serve to round activations or a key-value cache, which lose nothing by staying wide.
 _ROUNDING = re.compile(
@@ -40,7 +40,8 @@ def loaded(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | No
                 f"its quantisation ({statement.method}) has {statement.obstacle}; use another checkpoint"
             )
     kind, config = class_and_config(checkpoint.config)
-    skeleton, tensors = on_meta(kind, config), Shards(folder)
+    skeleton = on_meta(kind, config)
+    tensors = as_they_were(Shards(folder), skeleton)
     layers, taken = quantised_layers(tensors, skeleton)
     state = {key: tensors[key] for key in tensors if key not in taken}
     if any("data" in own[0].keys for own in layers.values()):  # saving may have renamed or joined their empty weights
@@ -134,7 +135,8 @@ class _Reader:
             matrix, bias, activations = self._read(name, layer, (groups, n // groups, k) if grouped else (n, k))
             if groups and not grouped:
                 matrix = _mapped(lambda each: each.unflatten(0, (groups, -1)), matrix)
-        bias = bias if bias is not None and (module.bias is not None or bias.any()) else None  # GPTQ stores zeros
+        if bias is None or (module.bias is None and not bias.any()):  # GPTQ stores zeros for none
+            bias = module.bias  # which transformers has read, if it is stored under another name
         become(module, QuantizedLinear).hold(matrix, bias, self._dtype, activations)
 
     def fill_experts(self, name: str, module: Any, stack: Stack, layers: Sequence[Layer]) -> None:

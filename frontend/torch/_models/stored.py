@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gemmery._checkpoints.skeleton import Keys, stack_of
@@ -19,6 +19,15 @@ class Layer(NamedTuple):
     keys: dict[str, str]  # its tensors, by the last part of their names
     part: str = ""  # of a module of experts: "gate", "up", "down" or "gate_up"
     expert: int | None = None  # None if it has them all
+
+
+def as_they_were(tensors: Mapping[str, Any], model: Any) -> Mapping[str, Any]:
+    """In saving gemmery's own arrays, transformers may have joined or permuted them as it would weights."""
+    names, layers = Keys(model), {key.removesuffix(".data") for key in tensors if key.endswith(".data")}
+    arrays = (key for key in tensors if key.rpartition(".")[0] in layers and not key.endswith((".weight", ".bias")))
+    if not (changed := {key: tensors[key] for key in arrays if names.renamed(key) != names.joined(key)[0]}):
+        return tensors
+    return {key: tensors[key] for key in tensors if key not in changed} | names.converted(changed, model)
 
 
 def quantised_layers(keys: Iterable[str], model: Any) -> tuple[dict[str, list[Layer]], set[str]]:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from gemmery._calls.gemm import gemm as bare_gemm
 from gemmery._checkpoints.files import experts_per_token
 from gemmery._experts.arguments import hidden_type
-from gemmery._quantized.matrix import Quantized
+from gemmery._quantized.matrix import Quantized, assemble
 from gemmery._quantized.parts import Parts
 from gemmery._shapes.serving import epilogue_of
 from gemmery.codegen.spec.dtypes import DType
@@ -57,12 +57,13 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         self.bias = bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
         self.format, self.activations = matrix.format, activations.format if activations else None
         self.out_features, self.in_features = matrix.shape[-2:]
+        self._held = matrix._format, matrix.shape
         return self
 
     @property
     def matrix(self) -> Quantized:
-        if is_dynamo_compiling():
-            return Quantized(self.format, self.data, self.scales, self.zeros, self.tensor_scale)
+        if is_dynamo_compiling():  # the operator checks the arrays, which would take a third of the time of tracing
+            return assemble(*self._held, Parts(self.data, self.scales, self.zeros, self.tensor_scale))
         # Checking the arrays takes longer than a launch, so it is done only when one has been replaced.
         parts, known = _PARTS(self._buffers), self._checked
         if known is None or not all(map(is_, parts, known._parts)):

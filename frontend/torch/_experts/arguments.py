@@ -1,5 +1,6 @@
 """Matrices and operands in the terms that an operator's schema allows. torch.compile traces `flatten`."""
 
+import functools
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -83,7 +84,15 @@ def outline(
         name: Operand(DType.parse(value.dtype) if isinstance(value, Tensor) else DType.F32, "")
         for name, value in operands.items()
     }
-    return define(a, stored_of(bs[0]), "rcr", epilogue, kinds, out_dtype, strict=True, products=len(bs))
+    return _defined(a, stored_of(bs[0]), epilogue, tuple(kinds.items()), out_dtype, len(bs))
+
+
+@functools.lru_cache(maxsize=256)
+def _defined(
+    a: DType | Format, b: DType | Format, epilogue: str | None, kinds: tuple[tuple[str, Operand], ...],
+    out_dtype: object, products: int,
+) -> Operation:  # fmt: skip
+    return define(a, b, "rcr", epilogue, dict(kinds), out_dtype, strict=True, products=products)
 
 
 def torch_dtype(stored: DType | Format) -> torch.dtype:

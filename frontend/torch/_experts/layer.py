@@ -162,10 +162,12 @@ def _through(
     parts = {f"r{at}": texts[own[name]] for at, name in enumerate(found)}
     types = [known[name].dtype if name in known else steps.ranges.factors for name in found]
     results, dtypes = list(parts), [steps.ranges.stored(each) for each in types]
+    sums_later = weight is not None and steps.sums_rows_later(weight)
     if weight is not None:
         parts |= {"slope": texts[_WEIGHT], "weighted": text}
-        results += ["row_sum(slope)", *["weighted"] * (flowing is None)]
-        dtypes += [torch.float32, *[steps.ranges.stored(steps.ranges.factors)] * (flowing is None)]
+        results += ["slope" if sums_later else "row_sum(slope)", *["weighted"] * (flowing is None)]
+        dtypes += [torch.bfloat16 if sums_later else torch.float32]
+        dtypes += [steps.ranges.stored(steps.ranges.factors)] * (flowing is None)
     if not results:
         return {}, None, None
     whole = substituted(", ".join(results), parts)
@@ -174,6 +176,8 @@ def _through(
     found = [_BOTH, *found[2:]] if joins else found
     made = steps.run(factors[0], factors[1:], whole, read_by(whole, values), dtypes, joins=joins)
     of_weight, weighted, *_ = *made[len(found) :], None, None
+    if of_weight is not None and sums_later:
+        of_weight = of_weight.sum(1, keepdim=True, dtype=torch.float32)
     return dict(zip(found, made, strict=False)), of_weight, weighted
 
 

@@ -14,7 +14,7 @@ from gemmery.torch._call import FLOATS, Call, dtypes_text
 from gemmery.torch._experts.arguments import Flat, Place, flatten
 from gemmery.torch._experts.operators import GROUPED, JOINED
 from gemmery.torch._frozen import dequantized
-from gemmery.torch._ranges import Ranges, unflushed
+from gemmery.torch._ranges import Ranges, _target, unflushed
 
 
 class Steps(NamedTuple):
@@ -38,6 +38,10 @@ class Steps(NamedTuple):
         left, right = self.factors(left, right)
         formula, operands = (None, {}) if addend is None else ("acc + d", {"d": addend})
         return self.run(left, [right], formula, operands, [dtype])[0]
+
+    def sums_rows_later(self, like: Tensor) -> bool:
+        """Whether terms should be stored for PyTorch to add. A reduction would cost Hopper's kernel its TMA store."""
+        return self.ranges.factors is torch.bfloat16 and _target(like.device, self.place.call).platform == "nvidia"
 
     def of_weight(self, weight: Tensor, inputs: Tensor, gradient: Tensor) -> Tensor:
         """In the weight's own layout, so that it is stored as it comes."""

@@ -19,7 +19,7 @@ from gemmery.runtime.cost import Constants, constants_for
 from gemmery.runtime.problem import request_of
 
 TIMINGS = Path(__file__).with_name("h100_timings.jsonl.gz")
-PACKED_TIMINGS = Path(__file__).with_name("h100_group_timings.jsonl.gz")
+GROUP_TIMINGS = Path(__file__).with_name("h100_group_timings.jsonl.gz")
 _DOUBT = 0.03  # modelled times that differ by about this much are taken to be chosen about as often
 # Few of the timings bear on these two, and they would be bent to explain others' errors.
 _OF_GROUPS = ["uneven", "counting", "apart", "stalled", "tail", "picked", "unshared", "scattered"]
@@ -34,6 +34,10 @@ _FREE_PACKED = [
 def read(path: Path) -> list[dict[str, Any]]:
     with gzip.open(path, "rt", encoding="utf-8") as file:
         return [json.loads(line) for line in file]
+
+
+def along(axis: str, lines: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [line for line in lines if (line["problem"]["grouping"] == "packed_k") == (axis == "k")]
 
 
 def is_held_out(line: dict[str, Any]) -> bool:
@@ -85,9 +89,9 @@ class Timed(Rows):
         )
 
 
-def refit(lines: Sequence[dict[str, Any]], rounds: int = 12, packed: bool = False) -> Constants:
+def refit(lines: Sequence[dict[str, Any]], rounds: int = 12, ragged: str | None = None) -> Constants:
     timed = Timed([line for line in lines if not is_held_out(line)])
-    start, free = (constants_for("nvidia"), _FREE_PACKED) if packed else (FIRST_GUESS, _FREE)
+    start, free = (constants_for("nvidia"), _FREE_PACKED) if ragged else (FIRST_GUESS, _FREE)
     return fit(timed.regrets, fit(timed.time_errors, start, free, rounds), free, rounds)
 
 
@@ -99,13 +103,14 @@ def score(lines: Sequence[dict[str, Any]], constants: Constants) -> Efficiency:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", nargs="?", type=Path)
-    parser.add_argument("--packed", action="store_true", help="fit those of packed groups, to `group_timings.py`'s")
+    parser.add_argument("--packed", choices="mk", help="fit those of groups along this axis, to `group_timings.py`'s")
     parser.add_argument(
         "--write", type=Path, metavar="TOML", help="where to put the constants, as instances/cost/nvidia.toml"
     )
     arguments = parser.parse_args()
-    lines = read(arguments.timings or (PACKED_TIMINGS if arguments.packed else TIMINGS))
-    after = refit(lines, packed=arguments.packed)
+    lines = read(arguments.timings or (GROUP_TIMINGS if arguments.packed else TIMINGS))
+    lines = along(arguments.packed, lines) if arguments.packed else lines
+    after = refit(lines, ragged=arguments.packed)
     print(f"{sum(map(is_held_out, lines))} of {len(lines)} problems are held out. On those:")
     print(f"the shipped constants: {score(lines, constants_for('nvidia', arguments.packed))}")
     print(f"this fit: {score(lines, after)}")

@@ -1,4 +1,4 @@
-"""As `timings.py`, for the halves of expert layers. `fit.py --packed` reads what this writes."""
+"""As `timings.py`, for the halves of expert layers and their weights' gradients. `fit.py --packed` reads this."""
 
 import argparse
 import random
@@ -14,6 +14,8 @@ from gemmery.runtime.request import Request
 
 _EXPERTS = {8: (2,), 16: (1, 2, 4), 32: (4, 8), 64: (6, 8), 128: (1, 4, 8), 256: (8,), 512: (10,)}  # and their tops
 _MOST_WEIGHTS, _MOST_WORK = 5e8, 6e11  # of one matrix for each expert, and its multiply-adds
+_GRADIENT = {"dtype": "bf16", "layout": "crr", "grouping": "packed_k"}
+_LEAST_TRAINED = 2048  # slots
 
 
 def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]]:
@@ -30,14 +32,19 @@ def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]
                 ("dispatch", shared | {"n": i, "k": h, "grouping": "dispatch", "epilogue": "silu(acc0) * acc1"})
             )
             found.append(("combine", shared | {"n": h, "k": i, "grouping": "combine"}))
-    return found
+    return found + [
+        ("gradient", {"m": one["n"], "n": one["k"], "k": one["m"], "groups": one["groups"], **_GRADIENT})
+        for _, one in found
+        if one["m"] >= _LEAST_TRAINED
+    ]
 
 
 def routed(request: Request, sets: int) -> list[dict[str, Any]]:
     """For half of the problems, the r-th most popular expert is drawn 1/r times as often as the first."""
     (sizes,), made = request.groups, []
-    groups, top, slots = sizes["batch"], sizes["top"], sizes["m"]
-    skewed = random.Random(slots * sizes["n"] * sizes["k"]).random() < 0.5
+    groups, slots = sizes["batch"], sizes[request.operation.groups.ragged]
+    top = sizes.get("top", _EXPERTS[groups][-1])
+    skewed = random.Random(sizes["m"] * sizes["n"] * sizes["k"]).random() < 0.5
     for _ in range(sets):
         odds = (1.0 + torch.randperm(groups, device="cuda")) ** -skewed
         ids = torch.multinomial(odds.expand(slots // top, -1), top).int()

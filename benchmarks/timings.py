@@ -51,7 +51,7 @@ def operand_sets(request: Request) -> list[dict[str, Any]]:
     operation, (values,) = request.operation, request.groups
     sets: list[dict[str, Any]] = []
     used: dict[tuple[DType, bool], int] = {}
-    while len(sets) < 2 - operation.groups.routes or (sum(used.values()) < ROTATED_BYTES and len(sets) < 48):
+    while len(sets) < 2 - bool(operation.groups.ragged) or (sum(used.values()) < ROTATED_BYTES and len(sets) < 48):
         live = {}
         for name, tensor in operation.tensors.items():
             if tensor.role in _ROUTING:
@@ -112,7 +112,8 @@ def time_all(
     if request.operation.groups.ragged:
         # With few rows, it takes several routings to read more weights than the L2 holds.
         read = request.operation.b.dtype.bytes(min(sizes["m"], sizes["batch"]) * sizes["n"] * sizes["k"])
-        routings = router(request, min(ROTATED_BYTES // max(read, 1) + 1, 48))
+        count = len(sets) if request.operation.groups.ragged == "k" else min(ROTATED_BYTES // max(read, 1) + 1, 48)
+        routings = router(request, count)
         sets = [
             {"live": sets[at % len(sets)]["live"] | {name: one.data_ptr() for name, one in routing.items()}}
             for at, routing in enumerate(routings)

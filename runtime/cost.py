@@ -75,7 +75,7 @@ class Constants(NamedTuple):
     copy_kernel: float
     copy: float  # bytes moved for each one copied
     norm: float  # and for each element
-    # Groups that are packed along M, under a copy engine
+    # Packed groups, under a copy engine
     uneven: float  # pieces that the busiest unit takes beyond its share
     counting: float  # for each block that is not persistent, to find out whether it has a tile
     apart: float  # of the main loop's time, since memory idles while the large groups are multiplied
@@ -108,9 +108,9 @@ class Estimate(NamedTuple):
 
 
 @functools.cache
-def constants_for(platform: str, packed: bool = False) -> Constants:
-    """Groups that are `packed` along M have some of their own on NVIDIA, since their tiles differ from each other."""
-    names = [platform, *["nvidia_packed"] * (packed and platform == "nvidia")]
+def constants_for(platform: str, ragged: str | None = None) -> Constants:
+    """Groups that are packed along an axis have some of their own on NVIDIA, since their tiles differ from each other."""
+    names = [platform, *[f"nvidia_packed_{ragged}"] * bool(ragged and platform == "nvidia")]
     files = (resources.files("gemmery.instances") / "cost" / f"{name}.toml" for name in names)
     return Constants(**{key: one for file in files for key, one in tomllib.loads(file.read_text("utf-8")).items()})
 
@@ -125,7 +125,7 @@ def price(kernel: Traits, demands: Demands, work: Work, card: Card, c: Constants
     bandwidth = card.memory_gb_per_s / card.clock_ghz * c.bandwidth
     step, l2 = _step(kernel, work, c), _traffic(kernel, work, c)
     likely = maximum(work.blocks / work.units + c.uneven, 1) * ceil(work.depth / work.splits)
-    steps = where(demands.packed * kernel.engine * (1 - kernel.stream_k), likely, work.steps)
+    steps = where((demands.packed + demands.packed_k) * kernel.engine * (1 - kernel.stream_k), likely, work.steps)
     main_loop = (steps + c.staggered * work.staggered) * step + c.traffic * l2
     last_store, earlier_stores = _stores(kernel, demands, work, c, step)
     memory = _memory_bytes(kernel, demands, work, c) / bandwidth
@@ -150,7 +150,7 @@ def _unevenness(
     loads = (c.picked * kernel.picks + c.unshared / kernel.cluster_n) * work.a_step * work.steps
     loads = loads + c.unshared / kernel.cluster_m * work.b_step * work.steps
     ends = c.tail * work.b_step * work.depth / work.splits + c.counting * kernel.in_cluster * work.pieces
-    return demands.packed * kernel.engine * (waiting * gaps + (1 - waiting) * loads + ends)
+    return (demands.packed + demands.packed_k) * kernel.engine * (waiting * gaps + (1 - waiting) * loads + ends)
 
 
 def _step(kernel: Traits, work: Work, c: Constants) -> Numbers:

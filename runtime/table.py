@@ -26,6 +26,7 @@ class Table:
         self.fills = np.array(FILLS)[np.arange(rows.sum()) - self.starts[self.owners]]
         self.traits = Traits(*np.ascontiguousarray(traits[self.owners].T))
         self.demands = Demands(*map(float, Demands.of(records[0].operation)))
+        self._ragged = records[0].operation.groups.ragged
         self._traced: dict[str, Callable[..., Any]] = {}
 
     def totals(self, groups: Iterable[Matrices]) -> Totals:
@@ -60,5 +61,5 @@ class Table:
             yield np.broadcast_to(seconds, size.shape), np.broadcast_to(splits, size.shape)
 
     def _estimate(self, call: Call, groups: Iterable[Matrices], target: Target) -> Estimate:
-        card, constants = Card.of(target), constants_for(target.platform, bool(self.demands.packed))
+        card, constants = Card.of(target), constants_for(target.platform, self._ragged)
         return estimate(self.traits, self.demands, call, self.totals(groups), self.fills, card, constants)

@@ -113,7 +113,7 @@ class Tables:
     def _family(self, records: Sequence[Record]) -> Row:
         target, slug = find_target(records[0].target), records[0].operation.slug
         card = target.compute_units, _doubles(Card.of(target))
-        constants = constants_for(target.platform, records[0].operation.groups.ragged == "m")
+        constants = constants_for(target.platform, records[0].operation.groups.ragged)
         row = target.name, Code(f"Platform::{target.platform}"), *card, _doubles(constants)
         positions = {record.name: position for position, record in enumerate(records)}
         results = (

@@ -109,7 +109,7 @@ class Estimate(NamedTuple):
 
 @functools.cache
 def constants_for(platform: str, ragged: str | None = None) -> Constants:
-    """Groups that are packed along an axis have some of their own on NVIDIA, since their tiles differ from each other."""
+    """Groups that are packed along an axis have some of their own on NVIDIA, since their tiles are not alike."""
     names = [platform, *[f"nvidia_packed_{ragged}"] * bool(ragged and platform == "nvidia")]
     files = (resources.files("gemmery.instances") / "cost" / f"{name}.toml" for name in names)
     return Constants(**{key: one for file in files for key, one in tomllib.loads(file.read_text("utf-8")).items()})

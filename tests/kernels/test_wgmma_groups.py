@@ -99,7 +99,7 @@ def test_groups_of_every_height(hopper, one, groups):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("tokens", "experts"), [(4, 40), (8, 5), (13, 512), (64, 300), (65, 7), (20, 513)])
+@pytest.mark.parametrize(("tokens", "experts"), [(4, 40), (8, 5), (13, 512), (64, 300), (65, 7), (20, 513), (17000, 9)])
 def test_slots_are_sorted_alike_by_a_warp_a_block_and_a_kernel(hopper, tokens, experts):
     problem = Problem(4 * tokens, 64, 64, target="sm_90a", groups=experts, grouping="dispatch", top=4)
     assert Trial(hopper, request_of(problem), 0).check(*built(SORTING), 1) is None

@@ -16,6 +16,7 @@ _EXPERTS = {8: (2,), 16: (1, 2, 4), 32: (4, 8), 64: (6, 8), 128: (1, 4, 8), 256:
 _MOST_WEIGHTS, _MOST_WORK = 5e8, 6e11  # of one matrix for each expert, and its multiply-adds
 _GRADIENT = {"dtype": "bf16", "layout": "crr", "grouping": "packed_k"}
 _LEAST_TRAINED = 2048  # slots
+_SCALED = 24  # layers that are timed in fp8 too
 
 
 def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]]:
@@ -32,11 +33,17 @@ def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]
                 ("dispatch", shared | {"n": i, "k": h, "grouping": "dispatch", "epilogue": "silu(acc0) * acc1"})
             )
             found.append(("combine", shared | {"n": h, "k": i, "grouping": "combine"}))
-    return found + [
+    gradients = [
         ("gradient", {"m": one["n"], "n": one["k"], "k": one["m"], "groups": one["groups"], **_GRADIENT})
         for _, one in found
         if one["m"] >= _LEAST_TRAINED
     ]
+    scaled = [
+        ("fp8", one | {"dtype": "e4m3/128 x e4m3/128x128", "out_dtype": "e4m3/128" if kind == "dispatch" else "bf16"})
+        for kind, one in found[: 2 * _SCALED]
+        if one["n"] % 128 == one["k"] % 128 == 0
+    ]
+    return found + gradients + scaled
 
 
 def routed(request: Request, sets: int) -> list[dict[str, Any]]:

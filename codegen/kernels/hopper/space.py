@@ -31,13 +31,14 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
     if operation.groups.routes:
         # Blocks with few stages fit two to an SM, and would crowd onto the SMs that the kernel ahead frees first.
         point = {**point, "stages": None}
-    if operation.groups.ragged and "waves" in point:  # a second product has halved N
-        point = {**point, "waves": (1, min(point["waves"][1], point["tile"][1] // 16))}
     if operation.groups.ragged and converted_side(operation) == "b" and point["tile"][:2] == (128, 64):
         point = {**point, "tile": (128, 128, point["tile"][2])}  # one warpgroup alone would spill
     if point["schedule"] == "stream_k" and operation.groups.ragged and point["tile"][1] > 192:
         point = {**point, "tile": (point["tile"][0], 192, point["tile"][2])}  # a wider one would spill
-    return _with_whole_blocks(point, operation) if operation.out_scales else point
+    point = _with_whole_blocks(point, operation) if operation.out_scales else point
+    if operation.groups.ragged and "waves" in point:  # a second product has halved N
+        point = {**point, "waves": (1, min(point["waves"][1], point["tile"][1] // 16))}
+    return point
 
 
 def _with_whole_blocks(point: Point, operation: Operation) -> Point:

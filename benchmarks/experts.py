@@ -9,6 +9,7 @@ Other processes first fill both sides' caches of kernels. They have ended before
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -21,11 +22,12 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch._inductor.config
 from workloads import SEED
 
 import gemmery
 import gemmery.torch
-from gemmery.torch._timing import ROTATED_BYTES, Replay, interleaved
+from gemmery.torch._timing import Replay, interleaved
 
 Layer = tuple[int, int, int, int]  # experts, top, H, I
 FIXED: list[Layer] = [(128, 8, 2048, 768), (8, 2, 4096, 14336)]  # of Qwen3 30B and Mixtral
@@ -44,7 +46,8 @@ OTHERS: list[Layer] = [
 # For each part: the tokens of the fixed layers, between whose ends those of the others are drawn, and how many others.
 PARTS = {"forward": ((1, 16, 128, 1024, 8192), 8), "training": ((1024, 8192), 3), "low-bit": ((16, 64, 128), 3)}
 FORMATS = ("mxfp4", "i4/128")
-_ROUNDS = {"forward": 11, "training": 5, "low-bit": 11}
+_ROUNDS = {"forward": 7, "training": 5, "low-bit": 7}
+_REPLAYED_BYTES = 8 << 30  # of bf16 weights
 Call = Callable[..., Any]
 
 
@@ -105,10 +108,12 @@ def exact(weights: Weights, x: Any, ids: Any, shares: Any) -> Any:
     return total
 
 
-def check(name: str, result: Any, wanted: Any) -> None:
+def check(name: str, results: Any, wanted: Any) -> None:
+    """Of one tensor, or of a tuple of them."""
     norm = partial(torch.linalg.vector_norm, dtype=torch.float32)
-    if not (error := float(norm(result - wanted) / norm(wanted))) < 0.02:
-        raise SystemExit(f"{name} has error {error:.2e}")
+    for result, true in zip(results, wanted, strict=True) if isinstance(results, tuple) else [(results, wanted)]:
+        if not (error := float(norm(result.sub_(true)) / norm(true))) < 0.02:
+            raise SystemExit(f"{name} has error {error:.2e}")
 
 
 def trained(layer: Call, weights: Weights, x: Any, ids: Any, shares: Any) -> Any:
@@ -130,55 +135,59 @@ def weights_of(layer: Layer) -> Weights:
     return Weights(draw(experts, 2 * i, h).div_(h**0.5), draw(experts, h, i).div_(i**0.5))
 
 
-def contests(case: Case) -> Iterator[tuple[str, Call, Call]]:
-    """A label, ours and the peer, once both have run and ours has been checked."""
-    weights, first = weights_of(case.layer), routed(case.tokens, *case.layer[:3], skewed=True)
+def contests(case: Case) -> Iterator[tuple[str, Call, Call, Call]]:
+    """A label, ours, the peer, and what ours should agree with."""
+    weights = weights_of(case.layer)
     torch.compiler.reset()
     compiled = torch.compile(in_torch, fullgraph=True, dynamic=False)
     if case.part == "forward":
-        wanted = exact(weights, **first)
-        check("ours", ours(weights, **first), wanted)
-        check("the peer", compiled(weights, **first), wanted)
-        yield "bf16", partial(ours, weights), partial(compiled, weights)
+        yield "bf16", partial(ours, weights), partial(compiled, weights), partial(exact, weights)
     elif case.part == "training":
-        mine, peer = partial(trained, ours, weights), partial(trained, compiled, weights)
-        for found, wanted in zip(mine(**first), peer(**first), strict=True):
-            check("a gradient", found, wanted)
-        del found, wanted
-        yield f"{peak_megabytes(peer, first):.0f} and {peak_megabytes(mine, first):.0f} MB", mine, peer
+        yield "bf16", partial(trained, ours, weights), (peer := partial(trained, compiled, weights)), peer
     else:
         for format in FORMATS:
             low = Weights(*(gemmery.quantize(each, format) for each in weights))
-            check(format, ours(low, **first), exact(low, **first))
-            yield format, partial(ours, low), partial(ours, weights)
+            yield format, partial(ours, low), partial(ours, weights), partial(exact, low)
+
+
+def release() -> None:
+    gc.collect()  # a function that has just been compiled leaves its results in cycles
+    torch.cuda.empty_cache()
 
 
 def warm(case: Case | None) -> None:
     """Compile, but keep no choice of Inductor's that was timed on a busy GPU."""
-    if case is None:
-        import experts_model
+    try:
+        if case is None:
+            import experts_model
 
-        experts_model.warm()
-    else:
+            return experts_model.warm()
         with torch._inductor.config.patch(autotune_local_cache=False, compile_threads=1):
-            for _ in contests(case):
-                pass
-    weights_of.cache_clear()
-    torch.cuda.empty_cache()
+            for call in (call for _, mine, peer, _ in contests(case) for call in (mine, peer)):
+                call(**routed(case.tokens, *case.layer[:3], skewed=False))
+    finally:
+        weights_of.cache_clear()
+        release()
 
 
 def measure(case: Case) -> Iterator[tuple[str, float]]:
     """Prints each row, and gives its kind and its ratio."""
     part, (experts, top, h, i), tokens = case
-    # Each set chooses other experts, so that between them they read more weights than the L2 holds.
-    read = min(tokens * top, experts) * 3 * h * i // 2
-    count = min(ROTATED_BYTES // read + 1 + (tokens <= 128), 32)
-    for label, mine, peer in contests(case):
+    # Each set chooses other experts. Between them they read far more than the L2 holds, and outlast a graph's launch.
+    read = min(tokens * top, experts) * 3 * h * i * 2
+    count = 1 if tokens * top > 256 * experts or part == "training" else min(_REPLAYED_BYTES // read + 1, 32)
+    first = routed(tokens, experts, top, h, skewed=True)
+    for label, mine, peer, reference in contests(case):
+        check(f"{case}, {label}", mine(**first), reference(**first))
+        note = label
+        if part == "training":
+            release()
+            note = f"{peak_megabytes(peer, first):.0f} and {peak_megabytes(mine, first):.0f} MB"
         for routing in ("even", "skewed"):
             sets = [routed(tokens, experts, top, h, routing == "skewed") for _ in range(count)]
             times = interleaved({"ours": Replay(mine, sets), "peer": Replay(peer, sets)}, _ROUNDS[part])
             ratio, row = times["peer"] / times["ours"], f"{part:10}{f'{experts}, {top}, {h}, {i}':22}{tokens:7}"
-            print(f"{row}{routing:>8}{times['peer']:9.1f}{times['ours']:9.1f}{ratio:7.2f}  {label}", flush=True)
+            print(f"{row}{routing:>8}{times['peer']:9.1f}{times['ours']:9.1f}{ratio:7.2f}  {note}", flush=True)
             torch.cuda.empty_cache()
             yield f"{label if part == 'low-bit' else part}, {'fixed' if case.layer in FIXED else 'drawn'}", ratio
 

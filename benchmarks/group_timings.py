@@ -15,6 +15,13 @@ from gemmery.runtime.request import Request
 _EXPERTS = {8: (2,), 16: (1, 2, 4), 32: (4, 8), 64: (6, 8), 128: (1, 4, 8), 256: (8,), 512: (10,)}  # and their tops
 _MOST_WEIGHTS, _MOST_WORK = 5e8, 6e11  # of one matrix for each expert, and its multiply-adds
 _GRADIENT = {"dtype": "bf16", "layout": "crr", "grouping": "packed_k"}
+_DERIVATIVE = {
+    "dtype": "bf16",
+    "layout": "rrr",
+    "grouping": "packed",
+    "epilogue": "s = sigmoid(g); d = acc * w; h = g * s * u; d * u * s * (1 + g * (1 - s)), d * g * s, acc * h, w * h",
+    "operands": {"g": "bf16[m,n]", "u": "bf16[m,n]", "w": "f32[m]"},
+}
 _LEAST_TRAINED = 2048  # slots
 _SCALED = 24  # layers that are timed in fp8 too
 
@@ -43,7 +50,12 @@ def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]
         for kind, one in found[: 2 * _SCALED]
         if one["n"] % 128 == one["k"] % 128 == 0
     ]
-    return found + gradients + scaled
+    derivatives = [
+        ("derivative", {size: one[size] for size in ("m", "n", "k", "groups")} | _DERIVATIVE)
+        for kind, one in found
+        if kind == "dispatch" and one["m"] >= _LEAST_TRAINED and 4 * one["m"] * one["n"] <= _MOST_WEIGHTS
+    ]
+    return found + gradients + scaled + derivatives
 
 
 def routed(request: Request, sets: int) -> list[dict[str, Any]]:

@@ -87,7 +87,7 @@ def _gradients(
     wanted += [name for name in names if name in known]
 
     weight = weights.new_zeros(slots.spots.shape[0] + 1, dtype=torch.float32)
-    weight = weight.scatter(0, slots.spots, weights.flatten().float())[:-1, None]
+    weight = weight.scatter_(0, slots.spots, weights.flatten().float())[:-1, None]
     flowing, hidden = steps.ranges.as_factor(upstream).index_select(0, slots.tokens), slots.hidden
     later: dict[str, Tensor] = {}
     if second == PLAIN:
@@ -113,7 +113,7 @@ def _gradients(
     of_ups = _of_ups(steps, x, ups, sums, wants, slots.tokens)
     del sums
     of_down = steps.of_weight(down, hidden, flowing) if wants_down else None
-    of_weights = torch.nn.functional.pad(of_weight[:, 0], (0, 1))[slots.spots].view(weights.shape)
+    of_weights = torch.nn.functional.pad(of_weight[:, 0], (0, 1)).index_select(0, slots.spots).view(weights.shape)
     return [of_weights.to(weights.dtype), *in_order(flat, [of_x, *of_ups, of_down], of_operands)]
 
 

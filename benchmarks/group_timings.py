@@ -23,7 +23,7 @@ _DERIVATIVE = {
     "operands": {"g": "bf16[m,n]", "u": "bf16[m,n]", "w": "f32[m]"},
 }
 _LEAST_TRAINED = 2048  # slots
-_SCALED = 24  # layers that are timed in fp8 too
+_SCALED, _DECODED = 24, 40  # layers that are timed in fp8 too, and with 4-bit weights
 
 
 def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]]:
@@ -55,7 +55,12 @@ def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]
         for kind, one in found
         if kind == "dispatch" and one["m"] >= _LEAST_TRAINED and 4 * one["m"] * one["n"] <= _MOST_WEIGHTS
     ]
-    return found + gradients + scaled + derivatives
+    decoded = [
+        ("4-bit", one | {"dtype": f"bf16 x {('i4/128', 'mxfp4')[at // 2 % 2]}", "out_dtype": "bf16"})
+        for at, (_, one) in enumerate(found[-2 * _DECODED :])
+        if one["k"] % 128 == 0
+    ]
+    return found + gradients + scaled + derivatives + decoded
 
 
 def routed(request: Request, sets: int) -> list[dict[str, Any]]:

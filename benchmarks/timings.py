@@ -41,6 +41,10 @@ Router = Callable[[Request, int], list[dict[str, Any]]]  # the tensors of those 
 
 @cache
 def pool(dtype: DType, written: bool) -> Any:
+    if dtype.bits == 4 or dtype == DType.E8M0:  # any codes, or scales near 1
+        return torch.randint(
+            *((256,) if dtype.bits == 4 else (124, 128)), (_POOL_ELEMENTS,), device="cuda", dtype=torch.uint8
+        )
     values = torch.randn(_POOL_ELEMENTS, device="cuda", dtype=torch.bfloat16)
     kinds = {"bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m3fn, "i8": torch.int8}
     return (values * 40 if dtype.is_integer else values).to(kinds[dtype])

@@ -64,7 +64,7 @@ def operand_sets(request: Request) -> list[dict[str, Any]]:
             span = 1 + sum((size - 1) * values[f"{name}_{axis}"] for axis, size in sizes.items())
             live[name] = pool(*key).data_ptr() + used.get(key, 0)
             used[key] = used.get(key, 0) + round_up(
-                (span + (values["batch"] - 1) * values[f"{name}_g"]) * key[0].size, 512
+                (span + (values["batch"] - 1) * values[f"{name}_g"]) * tensor.dtype.bits // 8, 512
             )
         sets.append({"live": live})
     return sets

@@ -11,7 +11,7 @@ from gemmery.codegen.kernels.hopper.decoding import Grids, widens
 from gemmery.codegen.kernels.hopper.fit import Hopper, line_bytes
 from gemmery.codegen.kernels.hopper.fit_memory import scale_bytes
 from gemmery.codegen.kernels.hopper.groups import COUNTED_GROUPS, SORTED_SLOTS, TALL_BOX, counts_groups, widths
-from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, scale_pitch
+from gemmery.codegen.kernels.hopper.promoting import grain, part_cols, reads_scales_early, scale_pitch
 from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.kernels.views import Member, matrix_member, member, views_of
 from gemmery.codegen.spec.axes import GRAIN, STREAMING_BYTES, STREAMING_ROWS
@@ -57,6 +57,8 @@ def _consumer(geometry: Hopper) -> str:
         return "widening"
     if geometry.converts:
         return "decoding" if geometry.chunk else "converting"
+    if geometry.overlaps_steps:
+        return "overlapping"
     return "promoting" if geometry.instruction.a.dtype.is_fp8 else "streaming"
 
 
@@ -137,6 +139,8 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
         yield line("slots that a block sorts for itself", SORTED_SLOTS=SORTED_SLOTS)
     yield line("warpgroups that multiply", CONSUMERS=geometry.consumers)
     yield line("one wgmma's depth and width", PART_K=geometry.instruction.k, PART_COLS=part_cols(*geometry.sides))
+    early = reads_scales_early(operation, geometry.right, geometry.consumers)
+    yield line("whether a K step's scales are read during the step before", EARLY=early)
     if operation.scale_block:
         left, right = (grain(operation, side) for side in geometry.sides)
         yield line("rows and columns that share a scale", LEFT_GRAIN=left, RIGHT_GRAIN=right)

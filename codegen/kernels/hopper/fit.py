@@ -17,7 +17,13 @@ from gemmery.codegen.kernels.hopper.decoding import (
 from gemmery.codegen.kernels.hopper.fit_memory import fit_memory
 from gemmery.codegen.kernels.hopper.fit_store import Store
 from gemmery.codegen.kernels.hopper.groups import FINDER_REGISTERS, TALL_BOX, counts_groups, is_elastic, pickers
-from gemmery.codegen.kernels.hopper.promoting import part_cols, promotes, promoting_registers, scales_vary
+from gemmery.codegen.kernels.hopper.promoting import (
+    overlaps_steps,
+    part_cols,
+    promotes,
+    promoting_registers,
+    scales_vary,
+)
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
 from gemmery.codegen.spec.dtypes import DType
@@ -45,6 +51,7 @@ class Hopper(Geometry):
     pickers: int  # threads that gather the rows of A
     chunk: int  # the depth that is decoded at a time, if the weights are
     grid_span: int  # and the stages whose scales are then loaded together
+    overlaps_steps: bool  # whether one K step's fp8 sums are added while the next is multiplied
     store: Store
     reads_at_once: bool  # whether the staged operands all go to registers before the formula starts
     register_split: tuple[int, int] | None  # the producer's and a consumer's registers
@@ -170,6 +177,7 @@ def fit(choices: Choices) -> Hopper:
         scale_warps=(loading_warps - 1) * has_grids,
         grid_span=decodes and grid_span(choices, left.extent, stages, split[0] if split else available),
         chunk=chunk_depth(depth, available - registers) * decodes,
+        overlaps_steps=overlaps_steps(choices, left, right, consumers, available - registers),
         store=store,
         holds_rows=bool(store.exchange_bytes),
         defers_store=store.parks or _defers_store(choices, left, right, groups, available - registers),
@@ -195,6 +203,7 @@ def _working_registers(choices: Choices, left: Side, right: Side, store: Store) 
     """What a lane needs beside its sums."""
     operation = choices.operation
     registers = 28 + 28 * (store.turned and bool(store.staged))  # such operands are read an element at a time
+    registers += 16 * bool(store.team)  # for a run on its way out
     if promotes(left):
         return max(registers, promoting_registers(operation, left, right))
     if decodes_weights(choices):

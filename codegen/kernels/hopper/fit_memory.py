@@ -14,6 +14,7 @@ from gemmery.codegen.spec.expressions import ceil_div
 _MOST_STAGES = 16
 # A store is made smaller to gain a stage: with narrower boxes up to so many stages, and with one set up to fewer.
 _AMPLE_STAGES, _ENOUGH_STAGES = 8, 5
+_PARKED_STAGES = 3  # fp8 gives up all but so many, to keep its results in LDS
 
 
 class Shares(NamedTuple):
@@ -52,14 +53,25 @@ def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_
         store = narrow if store.staged or most(store) < min(most(narrow), _AMPLE_STAGES) else store
     if most(store) < min(most(single := store._replace(sets=1)), _ENOUGH_STAGES):
         store = single
-    stages = choices.stages or most(store)
+    parked = _parked(choices, left, right, consumers, store)
+    worth_stages = parked and promotes(left) and most(parked) >= _PARKED_STAGES
+    stages = choices.stages or min(most(store), most(parked) if parked and worth_stages else _MOST_STAGES)
     if most(store) < 2:
         raise TooLargeError("tile", f"two stages need {memory(2, store).size} bytes of LDS; use a smaller tile")
     if not 2 <= stages <= most(store):
         raise UnworkableError("stages", f"{stages} cannot work with this tile; use 2 to {most(store)}")
-    may_park = promotes(left) or (choices.operation.out_scales and left.decoding == "instruction")
-    if may_park and choices.store == "tma" and not (choices.pingpong or store.exchange_bytes):
-        boxes = ceil_div(right.extent, store.strip[1]) * left.extent // (64 * consumers)
-        if most(parked := store._replace(sets=boxes, parks=True)) >= stages:
-            store = parked
+    if parked and most(parked) >= stages:
+        store = parked
     return Shares(store, stages, memory(stages, store))
+
+
+def _parked(choices: Choices, left: Side, right: Side, consumers: int, store: Store) -> Store | None:
+    """The store with room for a large tile's results, where registers cannot keep them during the next tile."""
+    busy = promotes(left) or (choices.operation.out_scales and left.decoding == "instruction")
+    if not busy or choices.store != "tma" or choices.pingpong or store.exchange_bytes or store.turned or consumers == 1:
+        return None
+    boxes = ceil_div(right.extent, store.strip[1]) * left.extent // (64 * consumers)
+    if len(outs := choices.operation.outs) == 1:  # a box needs aligning only to eight of its own lines
+        size = outs[0].bytes(16 * store.strip[1])
+        store = store._replace(warp_bytes=size, offsets=(0, size))
+    return store._replace(sets=boxes, parks=True)

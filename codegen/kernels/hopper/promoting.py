@@ -2,6 +2,7 @@
 
 import math
 
+from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side
 from gemmery.codegen.spec.operation import Operation
 
@@ -36,9 +37,21 @@ def scales_vary(operation: Operation, right: Side) -> bool:
     return bool(operation.scale_block and grain(operation, right) % 8)
 
 
+def reads_scales_early(operation: Operation, right: Side, consumers: int) -> bool:
+    return bool(operation.scale_block) and (consumers == 1 or scales_vary(operation, right))
+
+
+def overlaps_steps(choices: Choices, left: Side, right: Side, consumers: int, spare_registers: int) -> bool:
+    """Whether a consumer adds one K step's sums while it multiplies the next. Alone, or with more turns, it loses."""
+    operation, shared = choices.operation, consumers == 2 and not choices.pingpong
+    one_turn = (left.extent, choices.tile[2], operation.products) == (128, 128, 1)
+    roomy = spare_registers >= promoting_registers(operation, left, right) and not scales_vary(operation, right)
+    return promotes(left) and shared and one_turn and roomy
+
+
 def promoting_registers(operation: Operation, left: Side, right: Side) -> int:
     """What a lane needs beside the tile's sums: one wgmma's, and one K step's scales. The epilogue has them after."""
     held = 0
     if operation.scale_block:
-        held = right.extent // 4 + 8 if scales_vary(operation, right) else right.extent // grain(operation, right) - 1
-    return 8 + part_cols(left, right) // 2 + held * right.copies
+        held = right.extent // 4 + 36 if scales_vary(operation, right) else right.extent // grain(operation, right) - 1
+    return 8 + 8 * bool(operation.groups.ragged) + part_cols(left, right) // 2 + held * right.copies

@@ -50,4 +50,6 @@ def _with_whole_blocks(point: Point, operation: Operation) -> Point:
     m, n, k = point["tile"]
     turned = converted_side(operation) == "b" or m % 64 or point.get("waves", (0, 0))[0] == 1
     store = "tma" if point["store"] == "tma" and not turned else "shuffle"
+    if n < result_block(operation) and point.get("waves") == (1, 4):
+        point = {**point, "waves": (1, 8)}
     return {**point, "tile": (m, max(n, result_block(operation)), k), "store": store}

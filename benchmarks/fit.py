@@ -20,6 +20,7 @@ from gemmery.runtime.problem import request_of
 
 TIMINGS = Path(__file__).with_name("h100_timings.jsonl.gz")
 GROUP_TIMINGS = Path(__file__).with_name("h100_group_timings.jsonl.gz")
+LOW_BIT_TIMINGS = Path(__file__).with_name("h100_low_bit_timings.jsonl.gz")
 _DOUBT = 0.03  # modelled times that differ by about this much are taken to be chosen about as often
 # Few of the timings bear on these two, and they would be bent to explain others' errors.
 _OF_GROUPS = ["uneven", "counting", "apart", "stalled", "tail", "picked", "unshared", "scattered"]
@@ -29,6 +30,19 @@ _FREE_PACKED = [
     *("cluster_launch", "shallow", "l2_rate", "traffic", "group_search", "hidden", "bandwidth", "idle", "reread_a"),
     *("reread_b", "write", "second_kernel", "copy_kernel", "copy", *_OF_GROUPS),
 ]
+_FREE_LOW_BIT = [
+    *("launch", "cluster_launch", "ramp", "multiply", "chain", "lds_rate", "lds_write", "load_rate", "latency", "step"),
+    *("shallow", "l2_rate", "traffic", "piece", "shuffle_rate", "engine_rate", "hidden", "meeting", "cluster_rate"),
+    *("bandwidth", "idle", "staggered", "second_kernel"),
+]
+# For each kind that has constants of its own: which they are, and the kind from whose constants its fit starts.
+KINDS = {
+    "packed_m": (_FREE_PACKED, None),
+    "packed_k": (_FREE_PACKED, None),
+    "fp8": (_FREE_LOW_BIT, None),
+    "quantising": (_FREE_LOW_BIT, None),
+    "fp8_packed": (list(dict.fromkeys([*_FREE_LOW_BIT, *_FREE_PACKED])), "packed_m"),
+}
 
 
 def read(path: Path) -> list[dict[str, Any]]:
@@ -36,8 +50,11 @@ def read(path: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in file]
 
 
-def along(axis: str, lines: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [line for line in lines if (line["problem"]["grouping"] == "packed_k") == (axis == "k")]
+def timings_for(kind: str | None, path: Path | None = None) -> list[dict[str, Any]]:
+    if kind in ("packed_m", "packed_k"):
+        lines = read(path or GROUP_TIMINGS)
+        return [line for line in lines if (line["problem"]["grouping"] == "packed_k") == (kind == "packed_k")]
+    return [line for line in read(path or LOW_BIT_TIMINGS) if line["kind"] == kind] if kind else read(path or TIMINGS)
 
 
 def is_held_out(line: dict[str, Any]) -> bool:
@@ -89,9 +106,9 @@ class Timed(Rows):
         )
 
 
-def refit(lines: Sequence[dict[str, Any]], rounds: int = 12, ragged: str | None = None) -> Constants:
+def refit(lines: Sequence[dict[str, Any]], rounds: int = 12, kind: str | None = None) -> Constants:
     timed = Timed([line for line in lines if not is_held_out(line)])
-    start, free = (constants_for("nvidia"), _FREE_PACKED) if ragged else (FIRST_GUESS, _FREE)
+    start, free = (constants_for("nvidia", KINDS[kind][1]), KINDS[kind][0]) if kind else (FIRST_GUESS, _FREE)
     return fit(timed.regrets, fit(timed.time_errors, start, free, rounds), free, rounds)
 
 
@@ -103,17 +120,16 @@ def score(lines: Sequence[dict[str, Any]], constants: Constants) -> Efficiency:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timings", nargs="?", type=Path)
-    parser.add_argument("--packed", choices="mk", help="fit those of groups along this axis, to `group_timings.py`'s")
+    parser.add_argument("--kind", choices=KINDS, help="fit the constants that such operations have of their own")
     parser.add_argument(
         "--write", type=Path, metavar="TOML", help="where to put the constants, as instances/cost/nvidia.toml"
     )
     arguments = parser.parse_args()
-    lines = read(arguments.timings or (GROUP_TIMINGS if arguments.packed else TIMINGS))
-    lines = along(arguments.packed, lines) if arguments.packed else lines
-    after = refit(lines, ragged=arguments.packed)
+    lines = timings_for(arguments.kind, arguments.timings)
+    after = refit(lines, kind=arguments.kind)
     print(f"{sum(map(is_held_out, lines))} of {len(lines)} problems are held out. On those:")
-    print(f"the shipped constants: {score(lines, constants_for('nvidia', arguments.packed))}")
+    print(f"the shipped constants: {score(lines, constants_for('nvidia', arguments.kind))}")
     print(f"this fit: {score(lines, after)}")
     if arguments.write:
         origin = f"benchmarks/fit.py to timings of an {lines[0]['problem']['device_model']}"
-        save(arguments.write, after, origin, _FREE_PACKED if arguments.packed else Constants._fields)
+        save(arguments.write, after, origin, KINDS[arguments.kind][0] if arguments.kind else Constants._fields)

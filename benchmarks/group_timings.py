@@ -1,4 +1,4 @@
-"""As `timings.py`, for the halves of expert layers and their weights' gradients. `fit.py --packed` reads this."""
+"""As `timings.py`, for the halves of expert layers and their weights' gradients. `fit.py` reads this."""
 
 import argparse
 import random

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from numpy import ceil, maximum, minimum, sqrt, where
 
+from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.targets import Target
 from gemmery.runtime.work import Call, Demands, Numbers, Totals, Traits, Work, lay_out
 
@@ -107,10 +108,21 @@ class Estimate(NamedTuple):
     other_kernels: Numbers  # that copy, reduce or normalise
 
 
+def kind_of(operation: Operation, target: Target) -> str | None:
+    """Which set of constants of its own it has on NVIDIA, if any. Such kernels spend their time differently."""
+    a, b, ragged = operation.a, operation.b, operation.groups.ragged
+    if target.generation == "hopper" and ragged != "k" and (operation.scale_block or not (a.decodes or b.decodes)):
+        if a.multiplied.is_fp8 and b.multiplied.is_fp8:
+            return "fp8_packed" if ragged else "fp8"
+        if operation.out_scales and not ragged:
+            return "quantising"
+    return f"packed_{ragged}" if ragged else None
+
+
 @functools.cache
-def constants_for(platform: str, ragged: str | None = None) -> Constants:
-    """Groups that are packed along an axis have some of their own on NVIDIA, since their tiles are not alike."""
-    names = [platform, *[f"nvidia_packed_{ragged}"] * bool(ragged and platform == "nvidia")]
+def constants_for(platform: str, kind: str | None = None) -> Constants:
+    """On NVIDIA, those of a `kind` replace some of the platform's."""
+    names = [platform, *[f"nvidia_{kind}"] * bool(kind and platform == "nvidia")]
     files = (resources.files("gemmery.instances") / "cost" / f"{name}.toml" for name in names)
     return Constants(**{key: one for file in files for key, one in tomllib.loads(file.read_text("utf-8")).items()})
 

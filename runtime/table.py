@@ -7,7 +7,7 @@ import numpy as np
 
 from gemmery.codegen.spec.record import Record
 from gemmery.codegen.spec.targets import Target
-from gemmery.runtime.cost import Card, Estimate, constants_for, estimate
+from gemmery.runtime.cost import Card, Estimate, constants_for, estimate, kind_of
 from gemmery.runtime.request import Request
 from gemmery.runtime.tracing import Symbol, Trace
 from gemmery.runtime.work import FILLS, Call, Demands, Matrices, Totals, Traits, add_group
@@ -26,7 +26,7 @@ class Table:
         self.fills = np.array(FILLS)[np.arange(rows.sum()) - self.starts[self.owners]]
         self.traits = Traits(*np.ascontiguousarray(traits[self.owners].T))
         self.demands = Demands(*map(float, Demands.of(records[0].operation)))
-        self._ragged = records[0].operation.groups.ragged
+        self._operation = records[0].operation
         self._traced: dict[str, Callable[..., Any]] = {}
 
     def totals(self, groups: Iterable[Matrices]) -> Totals:
@@ -61,5 +61,5 @@ class Table:
             yield np.broadcast_to(seconds, size.shape), np.broadcast_to(splits, size.shape)
 
     def _estimate(self, call: Call, groups: Iterable[Matrices], target: Target) -> Estimate:
-        card, constants = Card.of(target), constants_for(target.platform, self._ragged)
+        card, constants = Card.of(target), constants_for(target.platform, kind_of(self._operation, target))
         return estimate(self.traits, self.demands, call, self.totals(groups), self.fills, card, constants)

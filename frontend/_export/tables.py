@@ -23,7 +23,7 @@ from gemmery.codegen.spec.scaled_names import labels
 from gemmery.codegen.spec.targets import find_target
 from gemmery.codegen.spec.tensors import Role
 from gemmery.runtime.catalog import Catalog
-from gemmery.runtime.cost import Card, constants_for
+from gemmery.runtime.cost import Card, constants_for, kind_of
 from gemmery.runtime.work import Demands, Traits
 
 Row = tuple[object, ...]
@@ -113,7 +113,7 @@ class Tables:
     def _family(self, records: Sequence[Record]) -> Row:
         target, slug = find_target(records[0].target), records[0].operation.slug
         card = target.compute_units, _doubles(Card.of(target))
-        constants = constants_for(target.platform, records[0].operation.groups.ragged)
+        constants = constants_for(target.platform, kind_of(records[0].operation, target))
         row = target.name, Code(f"Platform::{target.platform}"), *card, _doubles(constants)
         positions = {record.name: position for position, record in enumerate(records)}
         results = (

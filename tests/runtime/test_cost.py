@@ -10,7 +10,7 @@ import pytest
 from gemmery import Problem
 from gemmery._calls.on_demand import family
 from gemmery._experts.problems import layer_problems
-from gemmery.runtime.cost import constants_for
+from gemmery.runtime.cost import constants_for, kind_of
 from gemmery.runtime.problem import request_of
 from gemmery.runtime.selection import Family
 from gemmery.runtime.work import _uneven
@@ -45,6 +45,15 @@ def test_the_shipped_constants_still_suit_the_model(script):
     efficiency = fit.Timed(fit.read(fit.TIMINGS)).efficiency(constants_for("nvidia"))
     assert efficiency.mean() > 0.97
     assert np.percentile(efficiency, 10) > 0.92
+
+
+@pytest.mark.parametrize("kind", ["fp8", "fp8_packed", "quantising"])
+def test_the_constants_of_low_bit_kinds_still_suit_the_model(script, kind):
+    fit = script("fit")
+    lines = fit.timings_for(kind)[::3]
+    request = request_of(Problem(**lines[0]["problem"]))
+    assert kind_of(request.operation, request.target) == kind
+    assert fit.Timed(lines).efficiency(constants_for("nvidia", kind)).mean() > 0.93
 
 
 def test_the_fit_finds_constants_that_were_moved(script):

@@ -105,6 +105,8 @@ def _attempt(fusion: Fusion, scaling: float, widens: bool, *tensors: Any) -> Seq
     if flushes(dtype, x.device, None, fusion.device) or flushes(base.dtype, x.device, None, fusion.device):
         return None
     learns = is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if learns and x.is_inference():  # autograd cannot save it, but can the copy that peft converts
+        return None
     if fusion.preparer:
         fusion.preparer.prepare(x.device, dtype, "forward" if learns else "inference")
     node = kept(Adapter, fusion, float(scaling), Adapter.types(x.dtype, base.dtype, a.dtype, dtype), a.shape, b.shape)

@@ -97,6 +97,12 @@ class _Adapted(NamedTuple):
                     torch.autograd.grad(result, tensors, torch.empty_like(result))
 
 
+def _result_type(base: nn.Module) -> torch.dtype | None:
+    """Of a layer that is adapted, if its weight tells. Another library's may have integers there, or no weight."""
+    dtype = getattr(getattr(base, "weight", None), "dtype", None)
+    return dtype if dtype in FLOATS else None
+
+
 def gpu_of(home: torch.device) -> Device | None:
     return open_device(f"{'hip' if torch.version.hip else 'cuda'}:{home.index}") if home.type == "cuda" else None
 
@@ -109,14 +115,16 @@ class Workload:
     ) -> None:
         """`adapted` are peft's LoRA layers."""
         parts = [(one.lora_A[name], one.lora_B[name], one, name) for one in adapted for name in one.lora_A]
-        parts = [(a, b, one, name) for a, b, one, name in parts if name not in one.lora_variant and b.bias is None]
+        linear = {site.module for site in sites}
+        parts = [(a, b, one, name) for a, b, one, name in parts if {a, b} <= linear and name not in one.lora_variant]
+        parts = [(a, b, one, name) for a, b, one, name in parts if b.bias is None]
         absorbed = {layer for a, b, *_ in parts for layer in (a, b)}
         sites = [site for site in sites if site.module not in absorbed]
         found = (
             _Adapted(
                 (tuple(a.weight.shape), tuple(b.weight.shape)),
                 a.weight.dtype,
-                own if (own := one.get_base_layer().weight.dtype) in FLOATS else a.weight.dtype,
+                _result_type(one.get_base_layer()) or a.weight.dtype,
                 type(one.lora_dropout[name]) is not nn.Identity,
             )
             for a, b, one, name in parts

@@ -138,6 +138,36 @@ def test_pefts_options_hold(option, fused, launches):
     assert (launches[:3] == FUSED) == fused
 
 
+def test_an_input_from_inference_mode_trains_the_adapter():
+    both, x = models(), torch.randn(2, M // 2, H, dtype=BF16)
+    with torch.inference_mode():
+        features = x.clone()
+    for given in x, features:  # the first leaves a route
+        assert_alike(both, lambda model, _, given=given: model(given))
+
+
+class Packed(nn.Module):
+    """As a quantiser's layer, it has no `weight`."""
+
+    in_features = out_features = H
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(H, H, dtype=BF16))
+
+    def forward(self, x):
+        return x @ self.table
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_the_base_layer_may_be_of_any_kind(launches):
+    (own := config())._register_custom_module({Packed: peft.tuners.lora.Linear})
+    theirs = peft.get_peft_model(nn.Sequential(Packed()), own)
+    swap(ours := copy.deepcopy(theirs), m=M)
+    assert_alike((ours, theirs))
+    assert launches[:2] == FUSED[1:]
+
+
 def test_a_forward_that_reads_anything_new_is_left_alone(monkeypatch):
     forward = peft.tuners.lora.Linear.forward
     monkeypatch.setattr(forward, "__code__", forward.__code__.replace(co_names=(*forward.__code__.co_names, "new")))

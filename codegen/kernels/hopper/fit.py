@@ -203,7 +203,7 @@ def _working_registers(choices: Choices, left: Side, right: Side, store: Store) 
     """What a lane needs beside its sums."""
     operation = choices.operation
     registers = 28 + 28 * (store.turned and bool(store.staged))  # such operands are read an element at a time
-    registers += 16 * bool(store.team)  # for a run on its way out
+    registers += 16 * bool(operation.out_scales)  # for the values that are being quantised
     if promotes(left):
         return max(registers, promoting_registers(operation, left, right))
     if decodes_weights(choices):

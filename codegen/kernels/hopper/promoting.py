@@ -53,5 +53,5 @@ def promoting_registers(operation: Operation, left: Side, right: Side) -> int:
     """What a lane needs beside the tile's sums: one wgmma's, and one K step's scales. The epilogue has them after."""
     held = 0
     if operation.scale_block:
-        held = right.extent // 4 + 36 if scales_vary(operation, right) else right.extent // grain(operation, right) - 1
+        held = right.extent // 4 + 48 if scales_vary(operation, right) else right.extent // grain(operation, right) - 1
     return 8 + 8 * bool(operation.groups.ragged) + part_cols(left, right) // 2 + held * right.copies

@@ -52,6 +52,8 @@ def _axes(call: Call, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> s
     plain = Call(call.products, False, call.names, call.epilogue, call.out_dtype, None, call.device)
     if call != plain or not call.names.isascii() or "acc" not in (call.epilogue or ""):
         return None
+    if {*re.findall(r"\bx\d+\b", call.epilogue or "")} - {*call.names.split()}:  # it defines a name that FUSED takes
+        return None
     if a.dim() not in (2, 3) or b.dim() != 2 or any(each.dtype not in FLOATS for each in (*tensors, *results)):
         return None
     shape = tuple(product_shape(a.shape, b.shape))

@@ -270,6 +270,16 @@ def test_inference_matches_gemmery_gemm_when_run_compiled_and_faked(on, case):
     torch._dynamo.reset()
 
 
+@wide
+@torch.no_grad()
+def test_a_formulas_own_names_keep_their_meaning_under_inductor(on):
+    def layer(x, w, bias):
+        return gemm(x, w.T, epilogue="x0 = acc + bias; x0 * x0 + bias", operands={"bias": bias})
+
+    inputs = leaves(on, (M, K), (N, K), (N,))
+    assert torch.equal(torch.compile(layer, fullgraph=True)(*inputs), layer(*inputs))
+
+
 @pytest.mark.parametrize(
     ("on", "backend"),
     [

@@ -19,6 +19,7 @@ class _Kind(NamedTuple):
     head: bool = True
     biased: tuple[str, ...] = ()  # of "qkv", "out", "mlp" and "head", unless the configuration says otherwise
     head_size: int | None = None  # where its default is not the hidden size over the heads
+    own_heads: bool = False  # whether it has a key for every head, whatever num_key_value_heads says
     experts: bool = False
     latent: bool = False
     layout: str = "rcr"  # of all but the head
@@ -40,10 +41,13 @@ _KINDS = {
         "qwen2_moe": _Kind(biased=("qkv",), experts=True),
         "gpt_oss": _Kind(biased=_ALL, experts=True, gate=_CLAMPED),
         "deepseek_v2 deepseek_v3 kimi_k2": _Kind(experts=True, latent=True),
-        "gpt_neox starcoder2 opt": _Kind(gated=False, biased=_ALL),
+        "gpt_neox opt": _Kind(gated=False, biased=_ALL, own_heads=True),
+        "starcoder2": _Kind(gated=False, biased=_ALL),
         "phi": _Kind(gated=False, biased=(*_ALL, "head")),
-        "gpt2": _Kind(gated=False, biased=_ALL, layout="rrr", widening=4),  # its Conv1D stores [K, N]
-        "bert roberta xlm-roberta camembert electra mpnet distilbert vit": _Kind(gated=False, head=False, biased=_ALL),
+        "gpt2": _Kind(gated=False, biased=_ALL, own_heads=True, layout="rrr", widening=4),  # its Conv1D stores [K, N]
+        "bert roberta xlm-roberta camembert electra mpnet distilbert vit": _Kind(
+            gated=False, head=False, biased=_ALL, own_heads=True
+        ),
     }.items()
     for name in names.split()
 }
@@ -97,7 +101,12 @@ class ListedModel:
 
     def notes(self, split: Split) -> ShapeFile:
         towers = (f"tower for {name}" for name in ("vision", "audio") if self._config.get(f"{name}_config"))
-        return ShapeFile(passed_over=Counter(towers))
+        found, hidden = Counter(towers), self._whole[0].k
+        if self._text.get("add_cross_attention") is True:
+            found["layer of cross-attention"] = len(self._whole[0].blocks)
+        if self._text.get("word_embed_proj_dim") not in (None, hidden):
+            found["projection of the embeddings"] = 2
+        return ShapeFile(passed_over=found)
 
 
 class _Shards:
@@ -128,7 +137,7 @@ class _Shards:
 
     def _attention(self) -> Iterator[Layer]:
         heads, own = self._size("num_attention_heads"), self._split("num_attention_heads")
-        shared = own_key_heads(self._size("num_key_value_heads", heads), self._tp)
+        shared = own if self._kind.own_heads else own_key_heads(self._size("num_key_value_heads", heads), self._tp)
         size = self._size("head_dim", self._kind.head_size or (None if self._hidden % heads else self._hidden // heads))
         keys = shared * size
         yield Layer("qkv", {"q": own * size, "k": keys, "v": keys}, self._hidden, self._all, self._bias("qkv"))
@@ -143,10 +152,10 @@ class _Shards:
         )
         plain, rotary, value = map(self._size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
         down = ({"q_down": queries} if queries else {}) | {"kv_down": latent + rotary}
-        yield Layer("qkv_down", down, self._hidden, self._all)
+        yield Layer("qkv_down", down, self._hidden, self._all, self._bias("qkv"))
         yield Layer("q_up", {"q_up" if queries else "q": heads * (plain + rotary)}, queries or self._hidden, self._all)
         yield Layer("kv_up", {"kv_up": heads * (plain + value)}, latent, self._all, latent=Latent(heads, plain, value))
-        yield Layer("attention_out", {"attention_out": self._hidden}, heads * value, self._all)
+        yield Layer("attention_out", {"attention_out": self._hidden}, heads * value, self._all, self._bias("out"))
 
     def _mlp(self, prefix: str, width: int, blocks: Sequence[int]) -> Iterator[Layer]:
         bias, up, down = self._bias("mlp"), f"{prefix}up", f"{prefix}down"

@@ -44,6 +44,14 @@ def test_llama_70b_on_eight_gpus(layers):
     }
 
 
+def test_fields_count_as_they_do_in_transformers(layers, tmp_path):
+    assert layers(DEEPSEEK_V3 | {"attention_bias": True})["attention_out"].epilogue == "acc + bias"
+    assert layers(LLAMA_70B | {"model_type": "opt", "word_embed_proj_dim": 512})["qkv"].n == 3 * 8192
+    assert read_shapes(tmp_path).describe_passed_over() == "passed over 2 projections of the embeddings"
+    layers(LLAMA_70B | {"model_type": "bert", "add_cross_attention": True})
+    assert read_shapes(tmp_path).describe_passed_over() == "passed over 80 layers of cross-attention"
+
+
 def test_key_value_heads_are_copied_where_gpus_outnumber_them(layers):
     assert layers(LLAMA_70B, tp=16)["qkv"].n == (4 + 2) * 128
 

@@ -43,7 +43,6 @@ def context(geometry: Hopper) -> dict[str, object]:
         "keeps_sums": defers and not operation.groups.listed and operation.groups.ragged != "k",
         "waits_late": operation.groups.is_batch and (geometry.chunk or not geometry.scale_warps),
         "wgmma_widths": widths(geometry.cols, _consumer(geometry)) if geometry.elastic else (),
-        "unrolls": operation.groups.is_batch and part_cols(*geometry.sides) < geometry.cols,
         "wgmma_cols": part_cols(*geometry.sides),
         "wgmma_immediates": "".join(f", {value}" for value in immediates),
         "has_own_cluster": (geometry.cluster_size > 1 or geometry.holds_rows) and not geometry.schedule.in_cluster,

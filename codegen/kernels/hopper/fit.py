@@ -105,7 +105,8 @@ def fit(choices: Choices) -> Hopper:
     decodes = decodes_weights(choices)
     has_grids = bool(operation.b.scales or operation.b.zeros)
     picks = pickers(choices, left, right)
-    roomy = bool(picks) or (has_grids and decodes)
+    in_cluster = SCHEDULES[choices.schedule].in_cluster
+    roomy = bool(picks) or (has_grids and (decodes or (in_cluster and consumers == 2)))
     split = _SPLITS_WITH_SCALES.get(consumers) if roomy else _REGISTER_SPLITS[consumers]
     split = _SPLIT_WITH_ONE_PICKING_WARP if (picks, consumers) == (32, 2) else split
     lane_sums = left.extent // groups * right.extent // 128
@@ -146,7 +147,6 @@ def fit(choices: Choices) -> Hopper:
     loading_warps = 4 if split or picks == 128 or (decodes and has_grids) else producers + has_grids
     parts = right.extent // part_cols(left, right)
     read_rows = right.extent + (16 if decodes else 64 * parts)  # that 64 rows' wgmmas cost LDS, at 32 bytes each
-    in_cluster = SCHEDULES[choices.schedule].in_cluster
     geometry = Hopper(
         choices=choices,
         instruction=instruction,

@@ -31,8 +31,8 @@ def is_elastic(choices: Choices, right: Side) -> bool:
 
 
 def widths(cols: int, consumer: str) -> range:
-    """Those at which an elastic tile can multiply. A loop that decodes is long, and so has at most eight copies."""
-    most = {"streaming": cols, "decoding": 8}.get(consumer, 0)
+    """Those at which an elastic tile can multiply. A loop that decodes is long, and so has at most four copies."""
+    most = {"streaming": cols, "decoding": 4}.get(consumer, 0)
     steps = (step for step in range(GRAIN, cols + 1, GRAIN) if cols % step == 0 and cols // step <= most)
     return next((range(step, cols + 1, step) for step in steps), range(0))
 

@@ -38,7 +38,7 @@ _SHORT_STEP = 640  # clocks; one warp takes about 300 to ask for a stage
 # With one or four, the producer is only the warps that it needs, and all have the same.
 _REGISTER_SPLITS = {1: None, 2: (40, 232), 3: (32, 160), 4: None}
 _SPLITS_WITH_SCALES = {2: (56, 224), 3: (56, 152)}
-_SPLIT_WITH_ONE_PICKING_WARP = 72, 216
+_SPLIT_WITH_GROUPS = 72, 216  # of a kernel that decodes, whose loading warps also find tiles and pick rows
 _UNSPLIT_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 _WIDEST_OF_THREE = 192  # ptxas fits each wgmma into the 128 registers that a lane starts with, whatever it gets later
 
@@ -108,13 +108,15 @@ def fit(choices: Choices) -> Hopper:
     in_cluster = SCHEDULES[choices.schedule].in_cluster
     roomy = bool(picks) or (has_grids and (decodes or (in_cluster and consumers == 2)))
     split = _SPLITS_WITH_SCALES.get(consumers) if roomy else _REGISTER_SPLITS[consumers]
-    split = _SPLIT_WITH_ONE_PICKING_WARP if (picks, consumers) == (32, 2) else split
     lane_sums = left.extent // groups * right.extent // 128
     matrix_bytes = _stage_bytes(left, depth), _stage_bytes(right, depth)
     buffer_bytes = matrix_bytes[0] * left.copies + matrix_bytes[1] * right.copies
     store, stages, memory = fit_memory(choices, left, right, consumers, buffer_bytes)
     registers = lane_sums * operation.products + _working_registers(choices, left, right, store)
     registers += FINDER_REGISTERS * (decodes and counts_groups(choices))
+    loading_registers = split and split[0]
+    if decodes and counts_groups(choices) and consumers == 2 and registers <= _SPLIT_WITH_GROUPS[1]:
+        split = _SPLIT_WITH_GROUPS
     if decodes and registers + 32 <= _UNSPLIT_REGISTERS[consumers]:
         split = None  # which leaves more for loading the scales
     if registers > (available := split[1] if split else _UNSPLIT_REGISTERS[consumers]):
@@ -175,7 +177,7 @@ def fit(choices: Choices) -> Hopper:
         consumers=consumers,
         producers=producers,
         scale_warps=(loading_warps - 1) * has_grids,
-        grid_span=decodes and grid_span(choices, left.extent, stages, split[0] if split else available),
+        grid_span=decodes and grid_span(choices, left.extent, stages, (split and loading_registers) or available),
         chunk=chunk_depth(depth, available - registers) * decodes,
         overlaps_steps=overlaps_steps(choices, left, right, consumers, available - registers),
         store=store,

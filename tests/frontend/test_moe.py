@@ -229,3 +229,9 @@ def test_the_result_overlaps_nothing_and_a_plan_takes_only_its_own_shapes(rig):
 def test_a_problems_rows_are_a_multiple_of_its_top():
     with pytest.raises(GemmeryError, match="m is 5 and top is 2"):
         gemmery.Problem(5, 64, 64, groups=4, grouping="combine", top=2, target="gfx942")
+
+
+def test_a_joined_gate_and_up_is_told_how_to_come_apart():
+    x, both, down = (np.zeros(shape, np.float16) for shape in [(3, 16), (2, 16, 48), (2, 24, 16)])
+    with pytest.raises(gemmery.GemmeryError, match=r"as a pair, as \(up\[..., :24\], up\[..., 24:\]\)"):
+        gemmery.moe(x, both, down, np.zeros((3, 1), np.int32), np.ones((3, 1)), epilogue="silu(acc0) * acc1")

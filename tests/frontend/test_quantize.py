@@ -226,3 +226,8 @@ def test_a_kernel_is_compiled_once_and_then_read_from_the_cache(monkeypatch, tmp
     assert image.binary() == built == compile_conversion(*image)
     monkeypatch.setenv("GEMMERY_COMPILE", "0")
     assert image.binary() == built
+
+
+def test_fp8_is_not_taken_for_a_misspelt_i8():
+    with pytest.raises(gemmery.GemmeryError, match="use e4m3/128 or"):
+        gemmery.quantize(np.zeros((2, 128), np.float16), "fp8/128")

@@ -48,7 +48,7 @@ def test_layers_load_again_where_transformers_joins_them_to_save(tmp_path):
     import transformers
 
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    both = {"text_config": made.SIZES, "vision_config": vision | {"attention_bias": True}}
+    both = {"text_config": dict(made.SIZES), "vision_config": vision | {"attention_bias": True}}
     models = [
         transformers.NomicBertModel(transformers.NomicBertConfig(**made.SIZES | {"num_key_value_heads": 4})),
         transformers.QianfanOCRForConditionalGeneration(transformers.QianfanOCRConfig(**both)),  # only its biases

@@ -9,12 +9,7 @@ struct Ring {
   DEVICE Barrier empty() const { return barrier(STAGES + index); }
   DEVICE u32 stage() const { return base + index * BUFFER_BYTES; }
 
-  // A phase's parity cannot tell the next fill from the one before last. That matters only where a consumer has skipped
-  // stages that nobody has yet seen filled, and then it first makes sure that the last fill has been used.
-  DEVICE void wait_until_full() const {
-    if constexpr (SKIPS_UNSEEN) empty().wait(phase ^ 1);
-    full().wait(phase);
-  }
+  DEVICE void wait_until_full() const { full().wait(phase); }
   DEVICE void advance() {
     if (++index == STAGES) index = 0, phase ^= 1;
   }

@@ -15,19 +15,20 @@ from gemmery.runtime.selection import Family
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("pingpong", [False, True])
-def test_staged_operands_arrive_whole(pingpong):
+@pytest.mark.parametrize(("pingpong", "turned"), list(product([False, True], repeat=2)))
+def test_staged_operands_arrive_whole(pingpong, turned):
+    """With a deep K, the other consumer's multiplies keep the reads of them waiting."""
     torch = pytest.importorskip("torch")
-    device, (m, n, k) = open_device(gpu_names()[0]), (16384, 4096, 512)
+    device, (m, n, k) = open_device(gpu_names()[0]), (8192, 4096, 2048)
     request = request_of(gemmery.Problem(m, n, k, dtype="bf16", epilogue="gated", target=device.target.name))
     family = [
         one
-        for one in default_instances(device.target, request.operation)
-        if one.geometry.boxes.keys() & one.operation.inputs
+        for one in default_instances(device.target, request.operation, range(m, m + 1))
+        if one.geometry.boxes.keys() & one.operation.inputs and one.geometry.store.turned == turned
     ]
     if not family:
         pytest.skip("this GPU has no TMA")
-    verdicts = Family(one.record for one in family if one.pingpong == pingpong).judge(request)[:5]
+    verdicts = Family(one.record for one in family if one.pingpong == pingpong).judge(request)[:3]
     a, w, d0, d1 = (torch.randn(shape, device="cuda").bfloat16() for shape in [(m, k), (n, k), (m, n), (m, n)])
     exact = (a.double() @ w.double().T) * d0.double().sigmoid() + d1.double()
     for verdict in verdicts:

@@ -99,7 +99,7 @@ def wanted(target, thorough):
             yield {"instruction": "wgmma", "cluster": cluster, "pingpong": pingpong, "layout": layout, "store": "tma"}
         for tile, grouping in product([(16, 128), (128, 176), (192, 96), (256, 128)], GROUPINGS):
             yield {"instruction": "wgmma", "size": tile, "grouping": grouping, "store": "tma", "layout": "rcr"}
-        yield from ({"instruction": "wgmma", **cell} for cell in (*fitted_cells(), *quantising_cells()))
+        yield from ({"instruction": "wgmma", **cell} for cell in (*fitted_cells(), *slot_cells(), *quantising_cells()))
 
 
 def fitted_cells():
@@ -131,6 +131,16 @@ def fitted_cells():
     heavy = {"epilogue": "gelu(acc + bias) + d", "operands": {"bias": "[n]", "d": "[m,n]"}, "types": ("bf16", "bf16")}
     for size, pingpong in [((128, 256), False), ((192, 128), False), ((128, 128), True), ((128, 160), True)]:
         yield {"size": size, "pingpong": pingpong, "store": "tma", "layout": "rcr", **heavy}
+
+
+def slot_cells():
+    """Ping-pong's operands of each width, either way round and in each grouping."""
+    for (size, waves), (grouping, dtype) in product(
+        [((128, 192), (4, 1)), ((112, 128), (1, 4))], zip(GROUPINGS, ("i8", "bf16", "f32"), strict=True)
+    ):
+        fusion = {"epilogue": "acc * d + e, acc", "operands": {"d": f"{dtype}[m,n]", "e": "f16[m,n]"}}
+        usual = {"pingpong": True, "store": "tma", "layout": "rcr", "types": ("f16", "f16")}
+        yield {"size": size, "waves": waves, "grouping": grouping, **usual, **fusion}
 
 
 def quantising_cells():

@@ -18,6 +18,8 @@ from gemmery.codegen.spec.axes import GRAIN, STREAMING_BYTES, STREAMING_ROWS
 from gemmery.codegen.spec.dtypes import DType
 from gemmery.codegen.spec.tensors import Role
 
+_LONG_FORMULA = 8  # instructions for each element
+
 
 def context(geometry: Hopper) -> dict[str, object]:
     operation, element, copied = geometry.operation, geometry.instruction.a.dtype, copied_matrices(geometry.choices)
@@ -103,10 +105,15 @@ def _members(geometry: Hopper) -> Iterator[Member]:
 
 
 def _tma_store(geometry: Hopper) -> dict[str, object]:
-    inputs, box = geometry.operation.inputs, geometry.rows * geometry.strip[1]
+    inputs, box = geometry.operation.inputs, geometry.store.parcel_rows * geometry.strip[1]
     vectors = {name: one for name, one in inputs.items() if one.axes == geometry.col_axis and has_whole_runs(geometry)}
+    loaded = {one.axes for name, one in inputs.items() if one.axes and name not in (*geometry.staged, *vectors)}
+    formula = geometry.operation.formula
+    is_paced = formula.norm or geometry.operation.out_scales or geometry.defers_store or geometry.store.slots
     return {
-        "store_extras": ["columns", "outbox", *["ring"] * bool(geometry.staged)],
+        "loads_by_row": loaded == {geometry.row_axis} and not formula.norm,
+        "paces_formula": formula.cost >= _LONG_FORMULA and _consumer(geometry) == "streaming" and not is_paced,
+        "store_extras": ["columns", "outbox", *["staged"] * bool(geometry.staged)],
         "column_vectors": vectors,
         "filled_in": [*geometry.staged, *vectors],
         "staged_offsets": list(accumulate((inputs[name].dtype.bytes(box) for name in geometry.staged), initial=0)),
@@ -117,7 +124,7 @@ def _tma_store(geometry: Hopper) -> dict[str, object]:
 
 def constants(geometry: Hopper) -> Iterator[Constants]:
     operation, pingpong, at = geometry.operation, geometry.choices.pingpong, geometry.memory.offsets
-    releasers = 32 if geometry.converts or geometry.staged or operation.scale_block else 128
+    releasers = 32 if geometry.converts or geometry.store.stage_parcels or operation.scale_block else 128
     store = geometry.store
     yield line("rows from one of a wave's atoms to the next", ROW_PITCH=64)
     yield line("K tiles in the ring", STAGES=geometry.stages)
@@ -147,7 +154,6 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
         yield line("the words of one K step's scales in LDS", SCALE_PITCH=scale_pitch(operation, *geometry.sides))
     yield line("threads that free a stage with one arrival", RELEASERS=releasers)
     yield line("whether consumers take tiles in turn", PINGPONG=pingpong)
-    yield line("whether one then passes over the other's operands", SKIPS_UNSEEN=pingpong and bool(geometry.staged))
     yield line("a tile's last steps, which consumers take one after another", RELAY_STEPS=geometry.relay_steps)
     yield line("whether tensor maps come from a table", MAPS_IN_MEMORY=operation.groups.listed)
     yield line("the columns that a warp stores at a time", BOX_COLS=store.strip[1])
@@ -156,8 +162,9 @@ def constants(geometry: Hopper) -> Iterator[Constants]:
     yield line("the columns that are quantised together", QUANTISED_COLS=max(result_block(operation), store.strip[1]))
     yield line("the columns of a turned box that TMA takes at a time", PIECE_COLS=store.piece)
     yield line("whether results leave during the next tile", DEFERS_STORE=geometry.defers_store and not store.parks)
-    yield line("boxes of each of the epilogue's operands in a stage", STAGED_BOXES=store.staged_boxes)
-    yield line("whether they all go to registers before the formula starts", READS_AT_ONCE=geometry.reads_at_once)
+    yield line("the rows of a parcel of the epilogue's operands", PARCEL_ROWS=store.parcel_rows)
+    yield line("parcels in a stage, or else slots for them", STAGE_PARCELS=store.stage_parcels, SLOTS=store.slots)
+    yield line("where those and their barriers are", SLOTS_OFFSET=at["slots"], SLOT_BARRIERS=at["slot_barriers"])
     yield line("whether the epilogue's rows are the kernel's columns", FLIPPED=geometry.flipped)
     yield line("from one row of a block's sums to the next in LDS", SUMS_PITCH=geometry.sums_pitch)
     yield line("where blocks exchange statistics", EXCHANGE_OFFSET=at["exchange"], EXCHANGE_BARRIERS=at["row_barriers"])

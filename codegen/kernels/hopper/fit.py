@@ -27,7 +27,7 @@ from gemmery.codegen.kernels.hopper.promoting import (
 from gemmery.codegen.kernels.instructions import Instruction, instructions_for
 from gemmery.codegen.spec.axes import LARGEST_CLUSTER, SCHEDULES
 from gemmery.codegen.spec.dtypes import DType
-from gemmery.codegen.spec.expressions import ceil_div, round_up
+from gemmery.codegen.spec.expressions import round_up
 from gemmery.codegen.spec.operation import Operation
 from gemmery.codegen.spec.tensors import Role, Tensor
 
@@ -53,7 +53,6 @@ class Hopper(Geometry):
     grid_span: int  # and the stages whose scales are then loaded together
     overlaps_steps: bool  # whether one K step's fp8 sums are added while the next is multiplied
     store: Store
-    reads_at_once: bool  # whether the staged operands all go to registers before the formula starts
     register_split: tuple[int, int] | None  # the producer's and a consumer's registers
 
     @property
@@ -126,26 +125,14 @@ def fit(choices: Choices) -> Hopper:
             "tile", f"with three warpgroups, {right.axis.upper()} is at most {_WIDEST_OF_THREE}; use a smaller tile"
         )
 
-    held = sum(operation.inputs[name].dtype.bytes(lane_sums) for name in store.staged) // 4
-    all_staged = len(store.staged) == sum(len(one.axes) == 2 for one in operation.inputs.values())
-    reads_at_once = bool(choices.pingpong and held and all_staged and registers + held + 8 <= available)
-    can_gather = not store.turned and registers + 24 <= available
-    if choices.pingpong and operation.formula.cost >= HEAVY_FORMULA and can_gather and not reads_at_once:
-        store = store._replace(staged=(), staged_boxes=0)  # the other's main loop hides the slower loads
-    # In ping-pong, one consumer waits on the ring beyond the other's operands, so those must not fill it.
-    staged = store.staged
-    if staged and choices.pingpong and ceil_div(right.extent, store.strip[1]) // store.staged_boxes >= stages:
-        raise UnworkableError(
-            "pingpong", "the epilogue's operands would fill every stage; use a smaller tile, or false"
-        )
-
     # A wgmma reads 64 + COLS rows of 32 bytes at 128 bytes a clock, and multiplies for COLS / 2 clocks.
     rate = min(instruction.rate, instruction.rate * 2 * right.extent // (64 + right.extent))
     rate = rate * 2 // 3 if scales_vary(operation, right) else rate  # each sum then needs a product of its own
     rate = decoding_rate(instruction.rate, operation, right.extent, consumers) if decodes else rate
     short = left.extent * right.extent * depth * operation.products < _SHORT_STEP * rate
     converts_much = left.decoding == "registers" and left.extent > 64  # and so needs the other warps' clocks
-    producers = 4 if short and not (has_grids or picks or converts_much or store.exchange_bytes) else 1
+    shares = short and not (has_grids or picks or converts_much or store.exchange_bytes)
+    producers = 4 - bool(store.slots) if shares else 1
     loading_warps = 4 if split or picks == 128 or (decodes and has_grids) else producers + has_grids
     parts = right.extent // part_cols(left, right)
     read_rows = right.extent + (16 if decodes else 64 * parts)  # that 64 rows' wgmmas cost LDS, at 32 bytes each
@@ -183,7 +170,6 @@ def fit(choices: Choices) -> Hopper:
         store=store,
         holds_rows=bool(store.exchange_bytes),
         defers_store=store.parks or _defers_store(choices, left, right, groups, available - registers),
-        reads_at_once=reads_at_once,
         register_split=split,
     )
     lines = operation.products * (right if geometry.flipped else left).extent
@@ -204,7 +190,8 @@ def _stage_bytes(side: Side, depth: int) -> int:
 def _working_registers(choices: Choices, left: Side, right: Side, store: Store) -> int:
     """What a lane needs beside its sums."""
     operation = choices.operation
-    registers = 28 + 28 * (store.turned and bool(store.staged))  # such operands are read an element at a time
+    by_element = store.turned and any(operation.inputs[name].dtype.size != 2 for name in store.staged)
+    registers = 28 + (28 if by_element else 4 * (store.turned and bool(store.stage_parcels)))
     registers += 16 * bool(operation.out_scales)  # for the values that are being quantised
     if promotes(left):
         return max(registers, promoting_registers(operation, left, right))
@@ -224,7 +211,7 @@ def _boxes(choices: Choices, left: Side, right: Side, store: Store) -> Iterator[
                 yield name, (side.stored.within(line_bytes(side, choices.tile[2])), lines)
         elif name in store.staged:
             turned = (_turned_line(tensor), store.strip[1])
-            yield name, turned if store.turned else (store.strip[1], left.extent)
+            yield name, turned if store.turned else (store.strip[1], store.parcel_rows)
         elif tensor.role == Role.OUTPUT and choices.store == "tma":
             yield name, (_turned_line(tensor), store.piece) if store.turned else store.strip[::-1]
 

@@ -11,7 +11,7 @@ from gemmery.codegen.kernels.hopper.promoting import promotes, scale_pitch
 from gemmery.codegen.kernels.memory import SharedMemory
 from gemmery.codegen.spec.expressions import ceil_div
 
-_MOST_STAGES = 16
+_MOST_STAGES, _MOST_SLOTS = 16, 32
 # A store is made smaller to gain a stage: with narrower boxes up to so many stages, and with one set up to fewer.
 _AMPLE_STAGES, _ENOUGH_STAGES = 8, 5
 _PARKED_STAGES = 3  # fp8 gives up all but so many, to keep its results in LDS
@@ -36,11 +36,13 @@ def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_
         return SharedMemory.of(
             stages=stages * stage_bytes,
             store=4 * consumers * store.warp_bytes * store.sets,
+            slots=store.slots * store.parcel_bytes,
             exchange=store.exchange_bytes,
             scales=stages * scale_bytes(choices, left, right),
             counts=(4 * COUNTED_GROUPS + 8) * counts_groups(choices),  # and their total
             ring_barriers=8 * (2 * _MOST_STAGES + 2),
             row_barriers=8 * 2 * 16,  # two for each warp that exchanges a norm's statistics
+            slot_barriers=8 * 3 * store.slots,
         )
 
     def most(store: Store) -> int:
@@ -62,6 +64,9 @@ def fit_memory(choices: Choices, left: Side, right: Side, consumers: int, stage_
         raise UnworkableError("stages", f"{stages} cannot work with this tile; use 2 to {most(store)}")
     if parked and most(parked) >= stages:
         store = parked
+    if store.slots:  # they get what is left
+        counts = range(store.slots, min(store.parcels, _MOST_SLOTS) + 1)
+        store = store._replace(slots=max(each for each in counts if most(store._replace(slots=each)) >= stages))
     return Shares(store, stages, memory(stages, store))
 
 

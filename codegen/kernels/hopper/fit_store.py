@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gemmery.codegen.kernels.access import REDUCE_RUN
 from gemmery.codegen.kernels.choices import Choices
 from gemmery.codegen.kernels.geometry import Side, UnworkableError, strip_planes, widest_run
-from gemmery.codegen.kernels.hopper.groups import is_elastic
+from gemmery.codegen.kernels.hopper.groups import is_elastic, pickers
 from gemmery.codegen.kernels.quantising import result_block, strip_for_blocks
 from gemmery.codegen.spec.axes import GRAIN, SCHEDULES
 from gemmery.codegen.spec.expressions import ceil_div, round_up
@@ -25,8 +25,12 @@ class Store(NamedTuple):
     offsets: tuple[int, ...] = (0,)  # where each output's box starts in a set, and where the last ends
     turned: bool = False  # whether the output runs along the kernel's rows, so that a warpgroup shares its boxes
     piece: int = 0  # the columns of such a box that TMA takes at a time
-    staged: tuple[str, ...] = ()  # the epilogue's operands that TMA brings through the stages
-    staged_boxes: int = 0  # of each in one stage
+    staged: tuple[str, ...] = ()  # the epilogue's operands that TMA brings, in parcels of a box of each
+    parcel_rows: int = 0
+    parcel_bytes: int = 0
+    parcels: int = 0  # in a tile
+    stage_parcels: int = 0  # in one stage, if they pass through the stages
+    slots: int = 0  # for one each, if they do not
     exchange_bytes: int = 0  # of LDS, for a norm's statistics
     parks: bool = False  # whether there is a set for every box of a tile, which leave during the next tile
     team: int = 0  # the warpgroups that turn their sums over together, where a quantised result's blocks run down them
@@ -69,14 +73,20 @@ def fit_store(choices: Choices, left: Side, right: Side, consumers: int, stage_b
     if turned:  # the last box may be narrower than the others
         widths = [width for width in (64, 32, 16) if width < right.extent + 16 and width <= widest]
     width = _box_width(widths, [written, *staged.values()])
-    box_bytes, across = left.extent * width * sum(staged.values()), ceil_div(right.extent, width)
-    boxes = max(
-        (count for count in range(1, across + 1) if across % count == 0 and count * box_bytes <= stage_bytes), default=0
-    )
+    if not turned and 32 in widths and written <= 8:
+        width = max(width, 32)  # lines of 32 bytes are slow to write
     piece = math.gcd(GRAIN if is_elastic(choices, right) else right.extent, width)
-    return _boxes(operation, width, 64 if turned else 16)._replace(
-        turned=turned, piece=piece, staged=tuple(staged) if boxes else (), staged_boxes=boxes
-    )
+    store = _boxes(operation, width, 64 if turned else 16)._replace(turned=turned, piece=piece)
+    is_busy = operation.b.scales or operation.b.zeros or pickers(choices, left, right)  # every loading warp
+    if not staged or (choices.pingpong and is_busy):
+        return store
+    rows = 64 if choices.pingpong else left.extent
+    size, count = rows * width * sum(staged.values()), left.extent // rows * ceil_div(right.extent, width)
+    parcelled = store._replace(staged=tuple(staged), parcel_rows=rows, parcel_bytes=size, parcels=count)
+    if choices.pingpong:
+        return parcelled._replace(slots=min(count, 2), sets=1)
+    fitting = [each for each in range(1, count + 1) if count % each == 0 and each * size <= stage_bytes]
+    return parcelled._replace(stage_parcels=max(fitting)) if fitting else store
 
 
 def _pool(choices: Choices, rows: int, cols: int) -> Store:

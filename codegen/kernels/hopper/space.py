@@ -1,7 +1,7 @@
 """Which of Hopper's default spaces serve an operation."""
 
 from gemmery.codegen.kernels.hopper.copies import can_copy
-from gemmery.codegen.kernels.hopper.fit import HEAVY_FORMULA, converted_side
+from gemmery.codegen.kernels.hopper.fit import converted_side
 from gemmery.codegen.kernels.kernel import Point
 from gemmery.codegen.kernels.quantising import result_block
 from gemmery.codegen.spec.operation import Operation
@@ -21,13 +21,6 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
         point = {**point, "aligned": "inputs"}
     if operation.formula.norm and converted_side(operation) and not operation.reduces:
         point = {**point, "store": "direct"}
-    if point["pingpong"] and operation.formula.cost >= HEAVY_FORMULA and not operation.formula.norm:
-        # One warpgroup is slow to finish a turned tile, and operands too large for its registers hold up the ring.
-        matrices = any(len(one.axes) == 2 for one in operation.inputs.values())
-        if "waves" in point and not operation.groups.ragged:
-            point = {**point, "pingpong": False, "waves": (1, 8)}
-        elif matrices and operation.formula.cost >= 2 * HEAVY_FORMULA and point["tile"][1] > 128:
-            point = {**point, "pingpong": False}
     if operation.groups.routes:
         # Blocks with few stages fit two to an SM, and would crowd onto the SMs that the kernel ahead frees first.
         point = {**point, "stages": None}

@@ -26,6 +26,16 @@ OPERATIONS: Mapping[str, Fields] = {
     "f32": {"dtype": "f32"},
     "layernorm": {"dtype": "bf16", "epilogue": "layernorm(acc, g, h)", "operands": {"g": "[n]", "h": "[n]"}},
 }
+_ROW, _FULL = "[n]", "[m,n]"
+_GATE_GRADIENTS = "s = sigmoid(g); acc * silu(g), acc * u * s * (1.0 + g * (1.0 - s))"
+# What a transformer's layers come to once their element-wise work is fused, in bf16.
+_FUSED_LAYERS: Mapping[str, Fields] = {
+    "residual": {"epilogue": "acc + bias + d", "operands": {"bias": _ROW, "d": _FULL}},
+    "gelu, saved": {"epilogue": "y = acc + bias; y, gelu(y)", "operands": {"bias": _ROW}},
+    "gelu's gradient": {"epilogue": "acc * gelu_slope(d)", "operands": {"d": _FULL}, "layout": "rrr"},
+    "swiglu, saved": {"epilogue": "acc0, acc1, silu(acc0) * acc1"},
+    "swiglu's gradients": {"epilogue": _GATE_GRADIENTS, "operands": {"g": _FULL, "u": _FULL}, "layout": "rrr"},
+}
 _EVERY_KIND = {"plain": 110, "batched": 15, "fastgelu": 25, "gated": 25, "gelu_residual": 30}
 _EVERY_KIND |= {"swiglu": 20, "grouped": 20, "fp8": 25, "scaled": 12, "i8 weights": 25, "f32": 15, "layernorm": 10}
 _WIDTHS = (768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 11008, 12288, 13824, 16384)
@@ -40,7 +50,21 @@ def fitted() -> list[tuple[str, Fields]]:
         for one in shapes
         if one.m * one.n * one.k <= _MOST_WORK / 2
     ]
-    return layers + _draw(1, _EVERY_KIND) + _expert_layers(4, 70) + _extremes(5, 16)
+    return layers + _draw(1, _EVERY_KIND) + _expert_layers(4, 70) + _extremes(5, 16) + _fused_layers(6, 16)
+
+
+def _fused_layers(seed: int, each: int) -> list[tuple[str, Fields]]:
+    """Half of the residual sums follow attention, and the others an MLP. The other kinds open an MLP."""
+    chance, layers = random.Random(seed), list[tuple[str, Fields]]()
+    for kind, fields in _FUSED_LAYERS.items():
+        for at in range(each):
+            hidden = chance.choice(_WIDTHS[:9])
+            inner = chance.choice((11, 14, 16, 23)) * hidden // 4 // 64 * 64
+            n, k = (hidden, inner if at % 2 else hidden) if kind == "residual" else (inner, hidden)
+            most = min(int(0.6 * _MOST_WORK / (n * k)), 20_000)
+            m = workloads.between(chance, most // 5, most)
+            layers.append((kind, {"m": m, "n": n, "k": k, "dtype": "bf16", **fields}))
+    return layers
 
 
 def _extremes(seed: int, each: int) -> list[tuple[str, Fields]]:

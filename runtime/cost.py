@@ -54,6 +54,11 @@ class Constants(NamedTuple):
     engine_rate: float
     unaligned_store: float
     arithmetic: float  # for each of the epilogue's instructions, and each element
+    lone_arithmetic: float  # the same in ping-pong, where one warpgroup does it all
+    beside_arithmetic: float  # and what that costs the other's main loop
+    slot_read: float  # likewise, for each byte of the epilogue's matrices
+    further_write: float  # what each byte of a second or third result costs any main loop
+    short_line: float  # and each of those bytes, or of the matrices', if the copy engine takes short lines of them
     staged_read: float  # for each byte of its matrices, if the copy engine brings them
     gathered_read: float  # and if not
     hidden: float  # the share of a store that is left where the next tile's main loop hides it
@@ -72,6 +77,7 @@ class Constants(NamedTuple):
     # Other kernels
     second_kernel: float
     partial_rate: float
+    unaligned_finish: float  # for each element that L2 cannot keep, if the second kernel writes them one by one
     split: float  # for each partial sum that one thread adds
     copy_kernel: float
     copy: float  # bytes moved for each one copied
@@ -211,24 +217,31 @@ def _stores(kernel: Traits, demands: Demands, work: Work, c: Constants, step: Nu
     rate = where(kernel.shuffle_store * (1 - kernel.in_cluster), c.shuffle_rate, whole)
     element = demands.written / rate * where(kernel.any_outputs, c.unaligned_store, 1)
     element = where(partial, 4 * demands.products / c.direct_rate, element)
-    read = demands.read * where(kernel.staged + kernel.in_cluster, c.staged_read, c.gathered_read)
+    brought = where(kernel.pingpong, c.slot_read, c.staged_read)
+    read = demands.read * where(kernel.staged + kernel.in_cluster, brought, c.gathered_read)
     read = read * where(kernel.any_outputs, c.unaligned_store, 1)
-    formula = (c.arithmetic * demands.arithmetic + read) * (area * (1 - partial)) * work.height
+    arithmetic = demands.arithmetic * where(kernel.pingpong, c.lone_arithmetic, c.arithmetic)
+    formula = (arithmetic + read) * (area * (1 - partial)) * work.height
     # In a cluster, each block finishes its share of the tile, after it has read that of every other.
     share = 1 / where(kernel.in_cluster, work.splits, 1)
     meeting = c.meeting * kernel.in_cluster * work.splits + (1 - share) * (4 * demands.products * area / c.cluster_rate)
     out = c.piece + c.group_search * kernel.searches + work.area * element * share
     store = out + formula * share + meeting
-    beside = c.hidden * c.piece + maximum(store - work.steps / work.pieces * step, read * area * kernel.staged)
+    contention = (read * kernel.staged + c.beside_arithmetic * demands.arithmetic) * area
+    beside = c.hidden * c.piece + maximum(store - work.steps / work.pieces * step, contention)
     earlier = where(kernel.defers_store, c.hidden * out + formula, store + c.launch * kernel.in_cluster)
     earlier = where(kernel.pingpong, beside, earlier)
-    return store / work.together, (work.pieces - 1) * earlier / work.together
+    further = demands.further * c.further_write + (demands.further + demands.read) * (c.short_line * kernel.short_lines)
+    further = further * (area * kernel.engine_store)
+    return (store + further) / work.together, (work.pieces - 1) * (earlier + further) / work.together
 
 
 def _other_kernels(kernel: Traits, demands: Demands, work: Work, c: Constants, bandwidth: float) -> Numbers:
     starts = c.second_kernel * (kernel.finishes_lines + kernel.copies + kernel.gathers + (work.partials > 0))
     starts = starts + c.copy_kernel * (work.copied_bytes > 0)
     partials = work.partials * work.area * (4 * demands.products / c.partial_rate) / work.units
+    spilled = work.elements * work.elements / (work.elements + c.l2_bytes / 4) * (work.partials > 0)
+    partials = partials + spilled * (c.unaligned_finish * kernel.any_outputs * kernel.engine)
     moved = c.copy * work.copied_bytes + c.norm * work.elements * kernel.normalises
     return starts + partials + c.split * work.addends + moved / bandwidth
 

@@ -38,6 +38,7 @@ class Demands(NamedTuple):
     b_size: Numbers  # of both matrices, if there are two
     products: Numbers
     written: Numbers  # by the epilogue
+    further: Numbers  # of those, beyond its first result
     read: Numbers
     arithmetic: Numbers  # the epilogue's instructions
     packed: Numbers
@@ -54,7 +55,8 @@ class Demands(NamedTuple):
         a, b = (factor.bytes_per_element * factor.copies for factor in operation.factors.values())
         lines = (1 if one.data.axes[-1] == "k" else one.dtype.within(CACHE_LINE) for one in operation.factors.values())
         packed = (operation.groups.ragged == axis for axis in "mk")
-        return Demands(a, b, operation.products, written, read, operation.formula.cost, *packed, *lines)
+        further = max(written - operation.outputs["out"].dtype.bits / 8, 0)
+        return Demands(a, b, operation.products, written, further, read, operation.formula.cost, *packed, *lines)
 
 
 class Traits(NamedTuple):
@@ -78,6 +80,7 @@ class Traits(NamedTuple):
     defers_store: Numbers
     shuffle_store: Numbers
     engine_store: Numbers
+    short_lines: Numbers  # how many more of its lines it takes to write a cache line, beyond one
     staged: Numbers  # whether the engine brings the epilogue's matrices
     split_k: Numbers
     in_cluster: Numbers  # whether those splits meet in a cluster, and not in the workspace
@@ -104,7 +107,8 @@ class Traits(NamedTuple):
             extent * bool(own.formula or (own.dtype.bits < other.dtype.bits and not decodes))
             for extent, own, other, decodes in zip((m, n), (a, b), (b, a), decoded, strict=True)
         )
-        mapped = {argument.value for argument in record.launch.row or record.launch.arguments if argument.map}
+        mapped = {one.value: one.map for one in record.launch.row or record.launch.arguments if one.map}
+        line = "out" in mapped and mapped["out"].swizzle_bytes
         packed, arguments = operation.groups.ragged == "m", {argument.name for argument in record.launch.arguments}
         picks = packed and pipeline.engine and "a_map" not in arguments
         elastic = picks or (packed and "a_edge" in arguments)
@@ -124,8 +128,9 @@ class Traits(NamedTuple):
             pingpong=record.pingpong,
             defers_store=record.defers_store,
             shuffle_store=record.store == "shuffle",
-            engine_store=not mapped.isdisjoint(operation.outputs),
-            staged=not mapped.isdisjoint(operation.inputs),
+            engine_store=not mapped.keys().isdisjoint(operation.outputs),
+            short_lines=CACHE_LINE / (line or CACHE_LINE) - 1,
+            staged=not mapped.keys().isdisjoint(operation.inputs),
             split_k=schedule.division == "split_k",
             in_cluster=schedule.in_cluster,
             stream_k=schedule.division == "stream_k",

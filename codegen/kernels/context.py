@@ -64,6 +64,7 @@ def shared_context(geometry: Geometry, launch: Launch) -> dict[str, object]:
         "schedule_header": "split_k_cluster" if geometry.schedule.in_cluster else geometry.schedule.division,
         "slot_panels": False,
         "loads_early": False,
+        "minds_edges": False,
         "filled_in": None,  # the epilogue's operands that the store fetches itself, if it is one that can
         "counts_groups": False,
         "lists_few": False,
@@ -158,6 +159,13 @@ def _transform(geometry: Geometry, side: Side) -> dict[str, object]:
     }
 
 
+def _may_be_coarse(geometry: Geometry) -> bool:
+    """Whether shorter forms of the functions serve. They have been timed only on NVIDIA."""
+    operation = geometry.operation
+    narrow = all(out.dtype.bits == 16 for out in operation.outputs.values())
+    return geometry.choices.target.platform == "nvidia" and narrow and not operation.formula.norm
+
+
 def _epilogue(geometry: Geometry) -> dict[str, object]:
     operation, formula = geometry.operation, geometry.operation.formula
     transforms = [operation.side_formula(side.tensor) for side in geometry.sides if side.transformed]
@@ -168,6 +176,7 @@ def _epilogue(geometry: Geometry) -> dict[str, object]:
     return {
         "functions": formula.functions.union(*(each.functions for each in transforms)),
         "code": emit(formula),
+        "coarse": _may_be_coarse(geometry) and not transforms,
         "products": product_names(operation.products),
         "result_types": dict(zip(operation.outputs, result_types(formula), strict=True)),
         "loaded": {name: operand for name, operand in operation.inputs.items() if operand.axes},

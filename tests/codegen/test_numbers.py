@@ -83,6 +83,7 @@ UNARY: dict[str, Callable[[Array], Array]] = {
     "gelu": lambda x: x / 2 * erfc(-x / math.sqrt(2)),
     "gelu_slope": lambda x: erfc(-x / math.sqrt(2)) / 2 + x * np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi),
 }
+COARSE = ("gelu", "gelu_slope")
 # A formula over acc and d, whether the two are integers, and the same in numpy.
 FORMULAS: list[tuple[str, bool, Callable[[Array, Array], Array]]] = [
     ("min(acc, d)", False, np.minimum),
@@ -101,9 +102,9 @@ FORMULAS: list[tuple[str, bool, Callable[[Array, Array], Array]]] = [
 ]
 
 
-def render(target: str, dtypes: Collection[DType], functions: Collection[str]) -> str:
+def render(target: str, dtypes: Collection[DType], functions: Collection[str], coarse: bool = False) -> str:
     template = TEMPLATES.get_template("numbers/all.j2")
-    return template.render(target=TARGETS[target], dtypes=set(dtypes), functions=set(functions))
+    return template.render(target=TARGETS[target], dtypes=set(dtypes), functions=set(functions), coarse=coarse)
 
 
 def loop(name: str, out: str, source: str, body: str) -> str:
@@ -117,6 +118,8 @@ def run(tmp_path_factory: pytest.TempPathFactory) -> Run:
     loops = [loop(f"call_{name}", "f32", "f32", f"out[i] = math::{name}(acc);") for name in UNARY]
     loops += [loop(f"pair_{t}", "u32", "f32", f"out[i] = narrow_pair<{t}>(acc, d0);") for t in ("f16", "bf16")]
     loops.append(f"namespace nvidia {{\n{render('sm_80', [DType.I8], [])}}}")
+    loops.append(f"namespace coarse {{\n{render('gfx950', [], COARSE, coarse=True)}}}")
+    loops += [loop(f"coarse_{name}", "f32", "f32", f"out[i] = coarse::math::{name}(acc);") for name in COARSE]
     for platform, scope in (("amd", ""), ("nvidia", "nvidia::")):
         loops.append(loop(f"widen_byte_{platform}", "f32", "u32", f"out[i] = {scope}widen_byte(acc, d0);"))
     for t in OFFERED:
@@ -236,6 +239,15 @@ def test_functions_match_f64(run: Run, name: str) -> None:
     np.testing.assert_allclose(run(f"call_{name}", np.float32, x), expected, rtol=1e-6, atol=slack)
     (reference,) = evaluate(bind(f"{name}(acc)", {"acc": False}, {}), {"acc": x})
     np.testing.assert_allclose(reference, exact, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("name", COARSE)
+def test_the_forms_for_16_bit_results(run: Run, name: str) -> None:
+    sizes = np.concatenate([np.linspace(0, 12, 20_000), np.geomspace(1e-30, 3e38, 2000), [np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        exact = UNARY[name](x.astype(np.float64))
+    np.testing.assert_allclose(run(f"coarse_{name}", np.float32, x), exact, rtol=1e-5, atol=4e-7)
 
 
 def test_gelu_keeps_its_negative_tail(run: Run) -> None:

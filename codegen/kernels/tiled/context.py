@@ -37,11 +37,19 @@ def context(geometry: Tiled) -> dict[str, object]:
         "scales_tiles": in_instruction or share.segments > 0,
         "atom": "Tally" if share.segments else "Atom",  # the type that the instruction adds to
         "stacked": stacked,
+        "minds_edges": stacked and _takes_small_odd_matrices(geometry),
         "has_slabs": has_slabs,
         "helpers": {"pick_bytes", "sync_block", *["read_transposed"] * has_slabs},
         "loads_early": geometry.loads_early,
         "store_extras": ["early"] * geometry.loads_early + ["workspace"] * geometry.operation.reduces,
     }
+
+
+def _takes_small_odd_matrices(geometry: Tiled) -> bool:
+    """As a batch of attention's products in f32 is. Many of their tiles are cut by an edge."""
+    choices, operation = geometry.choices, geometry.operation
+    is_plain = operation.groups.is_batch and not any(one.formula or one.decodes for one in operation.factors.values())
+    return is_plain and choices.aligned == "none" and choices.target.platform == "nvidia"
 
 
 def _interleaves_arithmetic(geometry: Tiled) -> bool:

@@ -22,7 +22,8 @@ import statistics
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -228,7 +229,7 @@ def profiled(step: Callable[[], Any]) -> list[tuple[str, float]]:
     return kernels
 
 
-def measure(case: Case, run: Run, have_the_machine: Callable[[], None]) -> Row:
+def measure(case: Case, run: Run, alone: Callable[[], AbstractContextManager[None]]) -> Row:
     import torch
 
     from gemmery.torch._backend import backend
@@ -261,11 +262,14 @@ def measure(case: Case, run: Run, have_the_machine: Callable[[], None]) -> Row:
         for step in steps.values():
             step()
 
-    have_the_machine()
-    times = timed(steps, torch.cuda.synchronize if x.is_cuda else lambda: None)
+    with alone():
+        times = timed(steps, torch.cuda.synchronize if x.is_cuda else lambda: None)
     ratio, details, seen, ran = times["inductor"] / times["gemmery"], [str(case), *map(str, reports)], "", True
     try:
-        profiles = {name: profiled(step) for name, step in steps.items() if x.is_cuda}
+        if x.is_cuda:
+            profiled(x.clone)  # the profiler is slow to start
+        with alone():
+            profiles = {name: profiled(step) for name, step in steps.items() if x.is_cuda}
         totals = {name: sum(each for _, each in kernels) for name, kernels in profiles.items()}
         for name, kernels in profiles.items():
             details += [f"{name}'s kernels, in order", *(f"{each:9.1f}  {kernel[:100]}" for kernel, each in kernels)]
@@ -283,12 +287,17 @@ def measure(case: Case, run: Run, have_the_machine: Callable[[], None]) -> Row:
 
 
 def worker(case: Case, run: Run, parent: Connection) -> None:
-    def have_the_machine() -> None:
+    @contextmanager
+    def alone() -> Iterator[None]:
         parent.send(None)
         parent.recv()
+        try:
+            yield
+        finally:
+            parent.send(None)
 
     try:
-        parent.send(measure(case, run, have_the_machine))
+        parent.send(measure(case, run, alone))
     except Exception as error:
         frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
         parent.send(Row(f"failed: {error!r:.400}\n{frames}", details=traceback.format_exc()))
@@ -304,12 +313,13 @@ def rows(cases: list[Case], run: Run, jobs: int, seconds: float) -> Any:
             if connection is not than and process.is_alive():
                 os.kill(process.pid, number)
 
-    def answer(connection: Connection) -> Row:
+    def answer(connection: Connection) -> Row | None:
+        """A worker sends its row, or else None to have the machine and None again to give it back."""
         if (row := connection.recv()) is not None:
             return row
         signal_others(connection, signal.SIGSTOP)
         try:
-            time.sleep(0.1)  # for what they have queued on the GPU
+            time.sleep(0.05)  # for what they have queued on the GPU
             connection.send(None)
             return connection.recv() if connection.poll(PATIENCE) else Row("failed: it did not answer")
         finally:
@@ -327,6 +337,8 @@ def rows(cases: list[Case], run: Run, jobs: int, seconds: float) -> Any:
                     row = answer(connection)
                 except (EOFError, OSError):
                     row = Row("failed: its process died")
+                if row is None:
+                    continue
                 case, process = running.pop(connection)
                 process.kill()
                 process.join()

@@ -32,8 +32,8 @@ def slim(records: Sequence[Record], demands: Sequence[Demand], candidates: int =
     family = Family(records)
     general = np.array([record.aligned == "none" for record in family.records])
     seconds = np.array([row for demand in demands for row in _modelled(family, general, demand)])
-    eligible = _eligible(seconds, general)
-    kept = _cover(eligible / eligible.min(axis=1, keepdims=True))
+    open_to = eligible(seconds, general)
+    kept = cover(open_to / open_to.min(axis=1, keepdims=True))
 
     if candidates > 1:
         for problem, ms in demands:
@@ -56,7 +56,7 @@ def _modelled(family: Family, general: NDArray[np.bool_], demand: Demand) -> lis
         if np.isinf(seconds).all():
             return None
         rows.append(seconds)
-        best = int(_eligible(seconds, general).argmin())
+        best = int(eligible(seconds, general).argmin())
         return Best(family.records[best].name, seconds[best])
 
     if unserved := survey(demand.ms, request_of(demand.problem).operation.layout, ask):
@@ -65,13 +65,13 @@ def _modelled(family: Family, general: NDArray[np.bool_], demand: Demand) -> lis
     return rows
 
 
-def _eligible(seconds: NDArray[np.float64], general: NDArray[np.bool_]) -> NDArray[np.float64]:
+def eligible(seconds: NDArray[np.float64], general: NDArray[np.bool_]) -> NDArray[np.float64]:
     """Selection turns to an instance that takes any alignment only where all others refuse."""
     refused = np.isinf(seconds[..., ~general]).all(axis=-1, keepdims=True)
     return np.where(general & ~refused, np.inf, seconds)
 
 
-def _cover(slowdowns: NDArray[np.float64]) -> set[int]:
+def cover(slowdowns: NDArray[np.float64]) -> set[int]:
     """Greedily, a few columns such that each row has one within the margin. A tie goes to the faster."""
     serves = slowdowns <= _MARGIN
     chosen: list[int] = []

@@ -16,7 +16,12 @@ from torch._inductor.utils import run_and_get_code  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
+import gemmery  # noqa: E402
+from gemmery.codegen.expansion import default_instances  # noqa: E402
+from gemmery.runtime.problem import request_of  # noqa: E402
+from gemmery.runtime.selection import Family  # noqa: E402
 from gemmery.torch._backend import backend, launching  # noqa: E402
+from gemmery.torch._backend.repertoire import drawn_sizes, repertoire  # noqa: E402
 from support.backend import distance, inputs_of, random_function, with_gradients  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -81,13 +86,13 @@ def test_a_cached_graph_runs_and_is_not_mistaken_for_inductors(tmp_path, monkeyp
 def test_a_graphs_sites_are_planned_together_and_only_once(monkeypatch):
     together, planned = threading.Barrier(2, timeout=10), []
 
-    def plan(call, sizes):
+    def plan(call, sizes, among):
         planned.append((call.formula, sizes))
         together.wait()
         return call.formula
 
     monkeypatch.setattr(launching.Call, "plan", plan)
-    monkeypatch.setattr(launching.Call, "sweep", lambda call, sizes: None)
+    monkeypatch.setattr(launching.Call, "request", lambda call, sizes: None)
     monkeypatch.setattr(launching.os, "sched_getaffinity", lambda process: {0, 1})
     graph = launching.Graph()
     first, second, _ = (graph.site(*site, None) for site in [(name, 1, 1, "cpu", None, own) for name, own in SITES])
@@ -152,8 +157,13 @@ def unread(x, w, r):
     return y.relu(), y.exp()[:0].sum()
 
 
+def side_by_side(x, w, r):
+    y = (x @ w.T).view(2, 5, 24)
+    return torch.cat([y.relu(), y * r.view(2, 5, 24)], -1), y.tanh()
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("function", [sliced, written, branching, selected, masks, transposed, unread])
+@pytest.mark.parametrize("function", [sliced, written, branching, selected, masks, transposed, unread, side_by_side])
 def test_graphs_that_are_hard_for_the_wrapper(function, device):
     inputs = halves((10, 32), (24, 32), (10, 24), device=device)
     inputs[1] /= 4
@@ -169,6 +179,8 @@ def test_graphs_that_are_hard_for_the_wrapper(function, device):
 def test_the_cpp_wrapper_calls_the_operator():
     inputs = halves((2, 5, 32), (24, 32), (24,))
     assert_close(compiled(layer, cpp_wrapper=True)(*inputs), layer, *inputs)
+    inputs = halves((10, 32), (24, 32), (10, 24))
+    assert_close(compiled(side_by_side, cpp_wrapper=True)(*inputs), side_by_side, *inputs)
 
 
 @pytest.mark.sweep
@@ -217,3 +229,39 @@ def test_training_is_as_close_to_f64_as_pytorchs(device, autocast, mode, monkeyp
         ours, theirs = (distance(step(each, model, x, autocast), wanted) for each in (fast, model))
         assert ours <= 1.25 * theirs
     assert device == "cpu" or not counters["inductor"]["cudagraph_skips"]
+
+
+def test_a_few_instances_serve_every_length_of_a_batched_product():
+    def request(batch, length):
+        return request_of(gemmery.Problem(length, length, 64, batch=batch, dtype="bf16", target="sm_90a"))
+
+    few = Family(one.record for one in repertoire([request(*sizes) for sizes in drawn_sizes((48, 200))]))
+    whole = Family(one.record for one in default_instances(request(1, 8).target, request(1, 8).operation))
+    others = [request(batch, length) for batch in (5, 64, 700) for length in (2, 33, 128, 197, 1000, 4096)]
+    slowdowns = [few.choose(each).estimate.seconds / whole.choose(each).estimate.seconds for each in others]
+    assert len(few.records) <= 20 and sum(slowdowns) / len(slowdowns) < 1.05
+
+
+@pytest.mark.gpu
+def test_a_kernel_of_inductors_waits_before_it_loads_what_it_stored():
+    def normalised(tokens, table):
+        y = F.embedding(tokens, table)
+        return y, y * y.square().mean(-1, keepdim=True).rsqrt(), table @ table.T
+
+    inputs = torch.randint(9, (4096,), device="cuda"), torch.randn(9, 4000, device="cuda")
+    results, (code,) = run_and_get_code(compiled(normalised), *inputs)
+    assert_close(results, normalised, *inputs)
+    assert code.index("tl.store(out_ptr0") < code.index("tl.debug_barrier()") < code.index("tl.load(out_ptr0")
+
+
+@pytest.mark.gpu
+def test_no_new_length_waits_for_a_compiler(monkeypatch):
+    def attention(q, k, v):
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    fast = compiled(attention, dynamic=True)
+    fast(*halves(*[(12, 200, 64)] * 3, device="cuda"))
+    monkeypatch.setattr("gemmery._calls.on_demand.build_instances", lambda *_, **__: pytest.fail("it compiled"))
+    for batch, length in (3, 17), (40, 64), (7, 333), (96, 512), (2, 2049), (200, 8), (16, 1000):
+        inputs = halves(*[(batch, length, 64)] * 3, device="cuda")
+        assert_close(fast(*inputs), attention, *inputs)

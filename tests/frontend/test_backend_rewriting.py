@@ -4,9 +4,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 from gemmery.torch._backend.activations import shortened  # noqa: E402
+from gemmery.torch._backend.padding import hide_aligned, reveal  # noqa: E402
+from gemmery.torch._backend.products import Scope  # noqa: E402
 from support.backend import B, Rewritten, T, distance, inputs_of, random_function, with_gradients  # noqa: E402
 
 
@@ -62,7 +65,10 @@ CASES = {
     "no cycle by a reduction": (lambda x, w: (y := x @ w.T) - y.amax(-1, keepdim=True), ["acc"]),
     "no cycle by a product": (lambda x, w, down: (y := x @ w.T) * ((y @ down.T) @ w.T), ["acc", "acc", "acc * x0"]),
     "not into a norm": (lambda x, w, r: norm(x @ w.T + r), ["acc + x0"]),
-    "not into a concatenation": (lambda x, w, r: torch.cat([(y := x @ w.T) * r, y.exp() - r], -1), ["acc"]),
+    "side by side": (lambda x, w, r: torch.cat([(y := x @ w.T).exp() - r, y * r], -1), ["exp(acc) - x0, acc * x0"]),
+    "not one above another": (lambda x, w, r: torch.cat([(y := x @ w.T) * r, y.exp() - r], 1), ["acc"]),
+    "not beside another tensor": (lambda x, w, r: torch.cat([(y := x @ w.T) * r, y.exp(), r], -1), ["acc"]),
+    "no operand of odd rows": (lambda x, w, b: ((x @ w[1:].T) * 2 + b[1:]).softmax(-1), ["acc * 2.0"]),
     "no tie with a stored value": (lambda x, w, r: x @ w.T == r, ["acc"]),
     "written in place": (lambda x, w, r: r.add_(x @ w.T).relu(), ["acc + x0"]),
     "A written afterwards": (lambda x, w: ((x @ w.T).exp(), x.zero_())[0], ["exp(acc)"]),
@@ -110,6 +116,69 @@ def test_nothing_of_an_activation_is_left(name):
 )
 def test_an_activation_is_told_by_its_values(written, short):
     assert shortened(written) == (short or written)
+
+
+@pytest.mark.parametrize(("cubic", "is_short"), [(0.044715, True), (0.0447, False)])
+def test_the_gradient_of_the_tanh_gelu_is_told_by_its_values(cubic, is_short):
+    def block(x, w, v, down):
+        y = F.linear(x, w)
+        return (0.5 * y * (1 + torch.tanh(0.7978845608028654 * (y + cubic * y**3))) * F.linear(x, v)) @ down.T
+
+    rewritten = Rewritten(block)
+    ours, theirs = (with_gradients(each, inputs_of(block, grad=True)) for each in (rewritten, block))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert any("sigmoid(" in product.formula for product in rewritten.reports[1].products) is is_short
+
+
+@pytest.mark.parametrize("linear", [F.linear, lambda x, w, b: x @ w.T + b])
+def test_a_bias_gradient_is_a_product_with_ones(linear):
+    def function(x, w, b):
+        return linear(x, w[:8], b[:8])
+
+    rewritten, inputs = Rewritten(function), inputs_of(function, torch.bfloat16, grad=True)
+    ours, theirs = (torch.autograd.grad(each(*inputs), inputs, inputs[0].detach()) for each in (rewritten, function))
+    torch.testing.assert_close(ours, theirs)
+    assert sum(product.sizes.startswith("1 x ") for product in rewritten.reports[1].products) == 1
+
+
+def test_a_sum_of_what_is_not_stored_is_left():
+    assert formulas(lambda m, w: (m @ w.T, m.cos().sum(0, keepdim=True)), torch.bfloat16) == ["acc"]
+
+
+def scores(x, w):
+    q, k = (each.reshape(B, -1, 2, 4).transpose(1, 2).float() for each in (x, w))
+    return (q * 0.5) @ (k.mT * 0.75)
+
+
+WIDENED = {
+    "scores": (scores, "bfloat16"),
+    "a source with gaps": (lambda x, w: x[:, 1:].float().view(-1, 8) @ w.float().T, "bfloat16"),
+    "one side only": (lambda x, w: x.float() @ w.float().cos().T, "float32"),
+    "two types": (lambda x, w: x.float() @ w.half().float().T, "float32"),
+    "a factor that keeps the sums in range": (lambda x, w: (x.float() * 1e-20) @ w.float().T, "float32"),
+}
+
+
+@pytest.mark.parametrize("case", WIDENED)
+def test_operands_that_were_only_widened_are_multiplied_as_they_were(case):
+    function, dtype = WIDENED[case]
+    rewritten = Rewritten(function)
+    ours, theirs = (with_gradients(f, inputs_of(function, torch.bfloat16, True)) for f in (rewritten, function))
+    torch.testing.assert_close(ours, theirs)
+    assert [product.dtype for product in rewritten.reports[0].products] == [dtype]
+
+
+def test_only_products_with_aligned_rows_are_hidden_from_padding():
+    def targets():
+        return [str(node.target) for node in graph.nodes if "mm" in str(node.target)]
+
+    function = lambda m, w, b: (F.linear(m[1:], w, b), m @ w[1:].T)  # noqa: E731
+    graph = make_fx(function, tracing_mode="fake")(*inputs_of(function)).graph
+    before = str(graph)
+    hide_aligned(graph, Scope(host=True))
+    assert targets() == ["aten.addmm.dtype", "aten.mm.default"]
+    reveal(graph)
+    assert str(graph) == before
 
 
 def test_a_comparison_with_a_number_that_bf16_rounds_is_left():
@@ -165,6 +234,17 @@ def test_a_backward_pass_fuses_the_derivative_and_repeats_no_product():
     forward, backward = ([product.formula for product in report.products] for report in rewritten.reports)
     assert len(forward) == 2 and forward[0].startswith("acc0, acc1, ")
     assert len(backward) == 6 and sum("silu(x0)" in formula for formula in backward) == 1
+
+
+def test_a_joined_gate_trains_with_no_concatenation():
+    def block(x, w, b, down):
+        return joined_gate(x, w, b) @ down[:, :6].T
+
+    rewritten = Rewritten(block)
+    ours, theirs = (with_gradients(each, inputs_of(block, grad=True)) for each in (rewritten, block))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert not any(node.target is torch.ops.aten.cat.default for graph in rewritten.graphs for node in graph.nodes)
+    assert sum("silu(" in formula for formula in rewritten.formulas) == 2
 
 
 def test_a_transposed_residual_is_fused_unless_strides_are_read():

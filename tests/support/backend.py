@@ -10,6 +10,7 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.nn import functional
 
 from gemmery.torch._backend.fused import FUSED
+from gemmery.torch._backend.narrowing import narrow
 from gemmery.torch._backend.products import Scope
 from gemmery.torch._backend.rewriting import rewrite
 
@@ -37,8 +38,9 @@ def worked_out(tensors, products, formula, axes, dtypes, device):
         names[f"x{at}"] = operand.reshape([size if axis in own else 1 for axis, size in sizes])
     *statements, last = formula.split("; ")
     exec("\n".join([*statements, f"results = [{last}]"]), names)
-    typed = zip(names["results"], dtypes.split(","), strict=True)
-    return [result.to(getattr(torch, dtype), copy=True).contiguous() for result, dtype in typed]
+    results = iter(names["results"])
+    buffers = [[next(results).to(getattr(torch, name)) for name in each.split("+")] for each in dtypes.split(",")]
+    return [torch.cat(parts, -1).contiguous() for parts in buffers]
 
 
 class _Interpreter(torch.fx.Interpreter):
@@ -52,9 +54,13 @@ class Rewritten:
     def __init__(self, function, dynamic=False, **scope):
         self.reports, self.graphs, self._scope = [], [], Scope(**{"host": True} | scope)
         self._traced = aot_function(
-            function, self.compile, partition_fn=min_cut_rematerialization_partition, dynamic=dynamic,
+            function, self.compile, partition_fn=self.partition, dynamic=dynamic,
             decompositions=select_decomp_table(), keep_inference_input_mutations=True,
         )  # fmt: skip
+
+    def partition(self, module, *inputs, **options):
+        narrow(module.graph, self._scope)
+        return min_cut_rematerialization_partition(module, *inputs, **options)
 
     def compile(self, module, inputs):
         view_to_reshape(module)

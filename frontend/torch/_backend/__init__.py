@@ -2,6 +2,7 @@
 
 The pass (`rewriting`) puts the operator `gemmery::fused` in place of each product and its element-wise work
 (`regions`, `results`). Inductor turns that into one line of its wrapper (`lowering`), which runs a plan (`launching`).
+Two earlier passes prepare the products for that (`padding`, `narrowing`).
 """
 
 from collections.abc import Callable, Sequence
@@ -18,26 +19,34 @@ from gemmery._devices import gpu_names, open_device
 from gemmery.codegen.spec.errors import GemmeryError, unknown
 from gemmery.codegen.spec.fingerprint import fingerprint
 from gemmery.torch._backend import lowering  # noqa: F401  (it registers itself with Inductor)
+from gemmery.torch._backend.narrowing import narrow
+from gemmery.torch._backend.padding import hide_aligned, reveal
 from gemmery.torch._backend.products import Scope
 from gemmery.torch._backend.report import Report
 from gemmery.torch._backend.rewriting import rewrite
 
 _OPTIONS = ("gemmery.report", "gemmery.device")
-# This is before Inductor's own patterns, which differ between devices, and may hide a product in another operator.
-_HOOK = "post_grad_custom_pre_pass"
+# By Inductor's hooks. The first two are on the joint graph, on either side of Inductor's patterns for it. The last is
+# before its patterns for the parted graphs, which differ between devices, and may hide a product in another operator.
+_STEPS: dict[str, Callable[[fx.Graph, Scope], Report | None]] = {
+    "joint_custom_pre_pass": hide_aligned,
+    "joint_custom_post_pass": narrow,
+    "post_grad_custom_pre_pass": rewrite,
+}
 
 
 class _Pass(CustomGraphPass):  # type: ignore[misc]
-    def __init__(self, earlier: Any, report: Callable[[Report], object] | None, simulator: str | None) -> None:
-        """`earlier` is what the user has put on the same hook."""
-        self._earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
-        self._report, self._simulator = report, simulator
+    def __init__(self, hook: str, users: Any, report: Callable[[Report], object] | None, simulator: str | None) -> None:
+        """`users` is what the user has put on the same hook. It sees the products as they were."""
+        self._users = list(users) if isinstance(users, list | tuple) else [users] if users else []
+        self._hook, self._report, self._simulator = hook, report, simulator
 
     def __call__(self, graph: fx.Graph) -> None:
-        for each in self._earlier:
+        reveal(graph)
+        for each in self._users:
             each(graph)
-        report = rewrite(graph, self._scope())
-        if self._report and report.products:
+        report = _STEPS[self._hook](graph, self._scope())
+        if self._report and report and report.products:
             self._report(report)
 
     def _scope(self) -> Scope:
@@ -50,11 +59,11 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
 
     def uuid(self) -> object:
         """What Inductor's caches know the pass by. With None they are not used, so the pass runs and can report."""
-        earlier = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._earlier]
-        if self._report or not all(earlier):
+        users = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in self._users]
+        if self._report or not all(users):
             return None
         sources = get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
-        return sources, fingerprint(), tuple(self._scope()), *earlier
+        return sources, fingerprint(), tuple(self._scope()), *users
 
 
 def backend(
@@ -71,8 +80,9 @@ def backend(
         raise GemmeryError(f"gemmery.device is {device}; name a simulator, as in sim:gfx942, or move the model there")
     others = {name: value for name, value in (options or {}).items() if name not in own}
     inductor = torch._TorchCompileInductorWrapper(mode, others, None)
-    earlier = inductor.config.get(_HOOK, getattr(config, _HOOK))
-    inductor.config[_HOOK] = _Pass(earlier, report, device and str(device))
+    for hook in _STEPS:
+        users = inductor.config.get(hook, getattr(config, hook))
+        inductor.config[hook] = _Pass(hook, users, report, device and str(device))
     return inductor(module, inputs)
 
 

@@ -17,8 +17,15 @@ from gemmery.codegen.formula.tree import NAME, NUMBER, Node, Tree
 _ACTIVATIONS = ("sigmoid", "silu", "fastgelu", "gelu", "gelu_tanh", "gelu_slope")
 # These have no kinks, so a formula of them cannot agree with an activation at every sample and part from it between.
 _SMOOTH = {"+", "-", "*", "/", NEGATE, "exp", "erf", "tanh", *_ACTIVATIONS}
+# The gradient of `gelu_tanh` at x, given that of its result, acc.
+# Autograd spells it in three times as many instructions.
+_TANH_SLOPE = parse(
+    "q = x * x; s = sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * q));"
+    "acc * (s + s * (1.0 - s) * (x * (1.5957691216057308 + 0.21406444881780073 * q)))"
+).tree.nodes
 _MAGNITUDES = np.concatenate([np.linspace(0.125, 8, 64), np.geomspace(1e-6, 1e12, 37)])
 _SAMPLES = np.concatenate([-_MAGNITUDES, [0], _MAGNITUDES])
+_FACTORS = np.linspace([-3.0], [2.5], 4)
 _RELATIVE, _ABSOLUTE = 1e-7, 1e-9  # a tenth of the error that the kernels' own functions are allowed
 _LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
@@ -32,6 +39,7 @@ def shortened(formula: str) -> str:
         node = Node(node.op, tuple(moved[arg] for arg in node.args), node.text)
         if (kept := _unscaled(node, nodes)) is None:
             nodes.append(_multiplied(node, nodes))
+            _append_as_slope(nodes)
         moved.append(len(nodes) - 1 if kept is None else kept)
     for index, node in enumerate(nodes):
         nodes[index] = _as_activation(index, nodes) or node
@@ -67,6 +75,37 @@ def _as_activation(index: int, nodes: Sequence[Node]) -> Node | None:
             if np.allclose(values, _reference(name), _RELATIVE, _ABSOLUTE):  # type: ignore[arg-type]
                 return Node(name, (argument,))
     return None
+
+
+def _append_as_slope(nodes: list[Node]) -> None:
+    """If the last node is `_TANH_SLOPE` of an operand and of some other value, follow it with that form."""
+    last = len(nodes) - 1
+    for x in (at for at in range(last) if nodes[at].op == NAME) if nodes[last].op in ("+", "*") else ():
+        if len(others := _read_beside(last, x, nodes)) != 1:
+            continue
+        given, shorter = {"x": x, "acc": others.pop()}, list(nodes)
+        moved: list[int] = []
+        for node in _TANH_SLOPE:
+            if node.op != NAME:
+                shorter.append(Node(node.op, tuple(moved[arg] for arg in node.args), node.text))
+            moved.append(given[node.text] if node.op == NAME else len(shorter) - 1)
+        known: dict[int, Array | None] = {x: _SAMPLES, given["acc"]: _FACTORS}
+        with np.errstate(all="ignore"):
+            values, wanted = _values(last, shorter, known), _values(moved[-1], shorter, known)
+        if values is not None and wanted is not None and np.allclose(values, wanted, _RELATIVE, _ABSOLUTE):
+            nodes[:] = shorter
+            return
+
+
+def _read_beside(index: int, x: int, nodes: Sequence[Node]) -> set[int]:
+    """The values, apart from numbers, that meet those which depend on `x` on the way to a node."""
+    dependent = {x}
+    for at in range(x, index + 1):
+        dependent.update([at] if dependent.intersection(nodes[at].args) else [])
+    needed = {index} & dependent
+    for at in range(index, x, -1):
+        needed.update(nodes[at].args if at in needed and at in dependent else ())
+    return {at for at in needed - dependent if nodes[at].op != NUMBER}
 
 
 @functools.cache

@@ -24,8 +24,10 @@ def operand_shapes(shape: Sequence[Any], axes: str) -> list[list[Any]]:
     return [[size if axis in own else 1 for axis, size in sizes.items()] for own in axes.split(",") if own]
 
 
-def result_dtypes(dtypes: str) -> list[torch.dtype]:
-    return [getattr(torch, name) for name in dtypes.split(",")]
+def result_buffers(shape: Sequence[Any], dtypes: str) -> list[tuple[list[Any], torch.dtype, int]]:
+    """The shape and dtype of each, and how many results it holds. Those that `+` joins lie side by side along N."""
+    buffers = [each.split("+") for each in dtypes.split(",")]
+    return [([*shape[:-1], len(names) * shape[-1]], getattr(torch, names[0]), len(names)) for names in buffers]
 
 
 def as_stored(dtype: torch.dtype) -> torch.dtype:
@@ -34,19 +36,20 @@ def as_stored(dtype: torch.dtype) -> torch.dtype:
 
 def _results(tensors: list[Tensor], products: int, formula: str, axes: str, dtypes: str, device: str | None) -> Any:
     shape = product_shape(tensors[0].shape, tensors[1].shape)
-    return [tensors[0].new_empty(shape, dtype=dtype) for dtype in result_dtypes(dtypes)]
+    return [tensors[0].new_empty(own, dtype=dtype) for own, dtype, _ in result_buffers(shape, dtypes)]
 
 
 def _run(tensors: list[Tensor], products: int, formula: str, axes: str, dtypes: str, device: str | None) -> Any:
     results = _results(tensors, products, formula, axes, dtypes, device)
     a, *others = (each.detach().view(as_stored(each.dtype)) for each in tensors)
-    shaped = map(Tensor.reshape, others[products:], operand_shapes(results[0].shape, axes))
+    shape = product_shape(a.shape, others[0].shape)
+    shaped = map(Tensor.reshape, others[products:], operand_shapes(shape, axes))
     gemm(
         a,
         others[0] if products == 1 else tuple(others[:products]),
         epilogue=formula,
         operands={f"x{at}": each for at, each in enumerate(shaped)},
-        out=tuple(each.view(as_stored(each.dtype)) for each in results),
+        out=tuple(each.view(as_stored(each.dtype)) for whole in results for each in whole.split(shape[-1], -1)),
         device=device,
     )
     return results

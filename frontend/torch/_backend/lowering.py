@@ -17,7 +17,8 @@ from torch._inductor.codegen.wrapper import SubgraphPythonWrapperCodegen
 from torch._inductor.lowering import add_needs_realized_inputs, fallback_handler, register_lowering, view
 from torch._inductor.virtualized import V
 
-from gemmery.torch._backend.fused import FUSED, as_stored, operand_shapes, product_shape, result_dtypes
+from gemmery.torch._backend.barriers import add_barriers
+from gemmery.torch._backend.fused import FUSED, as_stored, operand_shapes, product_shape, result_buffers
 
 _HEAD = "from gemmery.torch._backend.launching import Graph as GemmeryGraph", "gemmery_graph = GemmeryGraph()"
 _sites = WeakKeyDictionary[Any, dict[str, str]]()  # for each wrapper, the name of each site by its arguments
@@ -42,17 +43,20 @@ class _LaterResult(ir.InputsKernel):  # type: ignore[misc]
 
 
 class _Launch(ir.ExternKernelOut):  # type: ignore[misc]
-    def __init__(self, inputs: Sequence[Any], layouts: Sequence[Any], formula: str, products: int, device: Any) -> None:
+    def __init__(self, inputs: Sequence[Any], buffers: Sequence[Any], formula: str, products: int, device: Any) -> None:
         self.later: list[_LaterResult] = []
+        self.counts = [count for *_, count in buffers]  # of the results in each
+        layouts = [ir.FixedLayout(inputs[0].get_device(), dtype, shape) for shape, dtype, _ in buffers]
         super().__init__(layouts[0], inputs, python_kernel_name="gemmery")
         self.later = [_LaterResult(layout, self) for layout in layouts[1:]]
-        self.call = formula, products, len(layouts), str(layouts[0].device), device
+        self.call = formula, products, sum(self.counts), str(layouts[0].device), device
 
     def get_outputs(self) -> list[Any]:
         return [self, *self.later]
 
     def codegen(self, wrapper: Any) -> None:
-        tensors = [*self.inputs, *self.get_outputs()]
+        results = [part for pair in zip(self.get_outputs(), self.counts, strict=True) for part in _parts(*pair)]
+        tensors = [*self.inputs, *results]
         symbols, forms = _forms(tensors, wrapper)
         site = _site(wrapper, f"{', '.join(map(repr, (*self.call, symbols)))}, lambda {', '.join(symbols)}: {forms}")
         # Inductor allocates no result that it has found to be unread, but the kernel writes them all.
@@ -64,6 +68,16 @@ class _Launch(ir.ExternKernelOut):  # type: ignore[misc]
         wrapper.writeline(f"{site}[{sizes}]({', '.join(each.get_name() for each in tensors)})")
         for each in unread:
             wrapper.writeline(f"del {each.get_name()}")
+
+
+def _parts(buffer: Any, count: int) -> list[Any]:
+    """The results that lie side by side in it."""
+    if count == 1:
+        return [buffer]
+    (*rows, width), kind = buffer.get_size(), (buffer.get_device(), buffer.get_dtype())
+    n = width // count
+    layouts = [ir.FixedLayout(*kind, [*rows, n], buffer.get_stride(), at * n) for at in range(count)]
+    return [ir.ReinterpretView(data=buffer, layout=layout) for layout in layouts]
 
 
 def _forms(tensors: Sequence[Any], wrapper: Any) -> tuple[tuple[str, ...], str]:
@@ -113,13 +127,14 @@ def _in_memory(tensor: Any, is_matrix: bool) -> Any:
 
 @register_lowering(FUSED, type_promotion_kind=None)  # type: ignore[untyped-decorator]
 def _lower(tensors: list[Any], products: int, formula: str, axes: str, dtypes: str, device: str | None) -> Any:
+    add_barriers(V.graph, tensors[0].get_device())
     if V.graph.cpp_wrapper or V.graph.fx_wrapper:
         return fallback_handler(FUSED, add_to_fallback_set=False)(tensors, products, formula, axes, dtypes, device)
     shape = product_shape(tensors[0].get_size(), tensors[1].get_size())
     inputs = [_in_memory(each, True) for each in tensors[: 1 + products]]
     inputs += [_in_memory(each, False) for each in map(view, tensors[1 + products :], operand_shapes(shape, axes))]
-    layouts = [ir.FixedLayout(tensors[0].get_device(), dtype, shape) for dtype in result_dtypes(dtypes)]
-    return [ir.TensorBox.create(each) for each in _Launch(inputs, layouts, formula, products, device).get_outputs()]
+    launch = _Launch(inputs, result_buffers(shape, dtypes), formula, products, device)
+    return [ir.TensorBox.create(each) for each in launch.get_outputs()]
 
 
 add_needs_realized_inputs(FUSED)

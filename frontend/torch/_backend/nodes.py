@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gemmery._calls.views import WIDEST_ACCESS
+
 aten = torch.ops.aten
 
 
@@ -34,6 +36,11 @@ def laid_out_alike(first: Any, second: Any) -> bool:
     return all_same(first.shape, second.shape) and all(same(size, 1) or same(*pair) for size, *pair in steps)
 
 
+def has_aligned_rows(tensor: Any) -> bool:
+    """Whether its strides are known to suit the fast kernels."""
+    return all(same(step, 1) or same(step * tensor.itemsize % WIDEST_ACCESS, 0) for step in tensor.stride())
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """By the names of the operator's schema, defaults included."""
     schema = node.target._schema.arguments
@@ -41,10 +48,10 @@ def arguments(node: Node) -> dict[str, Any]:
     return {each.name: given.get(each.name, each.default_value) for each in schema}
 
 
-def add_node(before: Node, target: Any, *args: Any) -> Node:
+def add_node(before: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     with before.graph.inserting_before(before), enable_python_dispatcher():
-        node = before.graph.call_function(target, args)
-        node.meta["val"] = target(*map_arg(args, value))
+        node = before.graph.call_function(target, args, kwargs)
+        node.meta["val"] = target(*map_arg(args, value), **kwargs)
     return node
 
 

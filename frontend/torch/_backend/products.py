@@ -72,11 +72,14 @@ def separate_halves(graph: Graph, scope: Scope) -> None:
 
 
 def _cut_in_two(product: Node) -> list[Node] | None:
-    """The product, its reshape if any, and the split, if only element-wise work reads the halves."""
+    """The product, its reshape if any, and the split, if only element-wise work reads the halves.
+
+    The whole may also be an output of the graph, as it is when the backward pass needs it.
+    """
     chain, n = [product], value(product).shape[-1]
     for targets in (aten.reshape.default, aten.view.default), (aten.split.Tensor, aten.split_with_sizes.default):
-        if len(chain[-1].users) == 1 and (user := next(iter(chain[-1].users))).target in targets:
-            chain.append(user)
+        users = [user for user in chain[-1].users if user.op != "output" or chain[-1] is not product]
+        chain += users if len(users) == 1 and users[0].target in targets else []
     halves, whole = value(chain[-1]), value(chain[-2]) if len(chain) > 1 else None
     if not isinstance(halves, list | tuple) or whole is None or not isinstance(n, int) or n % 2 or len(halves) != 2:
         return None
@@ -95,14 +98,18 @@ def _separate(product: Node, chain: list[Node]) -> None:
             return tensor
         return add_node(split, aten.slice.Tensor, tensor, -1, which * half, (which + 1) * half)
 
-    for part in list(split.users):
+    halves = []
+    for part in sorted(split.users, key=lambda part: part.args[1]):
         a, b = matrices(product)
         added: list[Any] = [columns(arguments(product)["self"], part.args[1])] if PRODUCTS[product.target] else []
         made = add_node(split, product.target, *added, a, columns(b, part.args[1]))
         made.kwargs = product.kwargs
+        halves.append(made)
         for reshape in chain[1:-1]:
             made = add_node(split, aten.reshape.default, made, [*reshape.args[1][:-1], half])
         part.replace_all_uses_with(made)
         product.graph.erase_node(part)
+    if len(product.users) > 1:
+        product.replace_all_uses_with(add_node(split, aten.cat.default, halves, 1), lambda user: user.op == "output")
     for node in reversed(chain):
         product.graph.erase_node(node)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from gemmery.torch._backend.nodes import is_loop, readers, value
+from gemmery.torch._backend.nodes import has_aligned_rows, is_loop, readers, value
 from gemmery.torch._backend.placement import Operand
 from gemmery.torch._backend.regions import Region
 from gemmery.torch._backend.terms import Term
@@ -24,14 +24,17 @@ class _Choice(NamedTuple):
 
     excess: int  # over the limits
     traffic: int
-    outputs: int
+    written: int  # bytes, by the kernel
     unfused: int  # members that Inductor computes
     results: frozenset[Node]
 
 
-def results_of(region: Region) -> list[Node]:
-    """In the graph's order. One at a time is added or dropped while that saves, starting from all and from none."""
-    costs = _Costs(region)
+def results_of(region: Region, joined: Node | None) -> list[Node]:
+    """In the graph's order. One at a time is added or dropped while that saves, starting from all and from none.
+
+    `joined` is a concatenation that takes no kernel if its parts are results.
+    """
+    costs = _Costs(region, joined)
 
     def improved(choice: _Choice) -> _Choice:
         asked = choice.results.difference(region.products)
@@ -51,7 +54,7 @@ def _bytes(nodes: Iterable[Node]) -> int:
 
 
 class _Costs:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, joined: Node | None) -> None:
         members, survey = region.members, region.survey
         self._members, self._products = members, set(region.products)
         self.parents = {  # views cost nothing, and are left out
@@ -60,6 +63,9 @@ class _Costs:
             if member.term.node is node
         }
         self._launching = {each for each in self._operands(members) if not region.needs_no_launch(each.node)}
+        # Where rows do not start on 16 bytes, the kernel loads every operand an element at a time.
+        result = value(region.products[0])
+        self._gathers = isinstance(result.shape[-1], int) and not has_aligned_rows(result)
         # What the rest of the graph needs: in memory; in a kernel of Inductor's; in one that follows a later product.
         self.stored, self.now, self.later = set[Node](), set[Node](), set[Node]()
         own = {survey.position[product] for product in region.products}
@@ -68,7 +74,7 @@ class _Costs:
                 self.stored.add(node)
             for reader in (each for each in readers(node) if each not in members):
                 soon = survey.latest[reader] in own
-                if not is_loop(reader) or (not soon and self._is_cheaper_stored(node)):
+                if reader is joined or not is_loop(reader) or (not soon and self._is_cheaper_stored(node)):
                     self.stored.add(node)
                 else:
                     (self.now if soon else self.later).add(node)
@@ -96,14 +102,15 @@ class _Costs:
         """Of the results that are asked for, only those are kept that something reads. A product may have to be one."""
         unstored = self.stored - asked - self._products
         results, unfused, traffic = self.stored - unstored, set[Node](), _bytes(unstored)
-        for needed in (self.now | unstored, self.later):
-            computed, read = self._traced(needed, asked)
-            results, unfused = results | read, unfused | computed
+        for needed, at_hand in ((self.now | unstored, asked), (self.later, asked | unstored)):
+            computed, read = self._traced(needed, at_hand)
+            results, unfused = results | (read - unstored), unfused | computed
             traffic += _bytes(read) + sum(each.traffic for each in self._operands(computed) - self._launching)
         fused = set.union(*self._traced(results, set()))
         operands = self._operands(fused)
         traffic += _bytes(results) + sum(each.traffic for each in operands)
         traffic += sum(each.traffic + _LAUNCH for each in operands & self._launching)
+        traffic += self._gathers * len(operands)
         terms = {each for node in fused for each in self._members[node].reads if isinstance(each, Term)}
         over = (
             len(results) - _MOST_RESULTS,
@@ -111,4 +118,4 @@ class _Costs:
             len(operands) - _MOST_OPERANDS,
             sum(each.operations for each in terms) - _MOST_OPERATIONS,
         )
-        return _Choice(sum(max(each, 0) for each in over), traffic, len(results), len(unfused), frozenset(results))
+        return _Choice(sum(max(each, 0) for each in over), traffic, _bytes(results), len(unfused), frozenset(results))

@@ -9,12 +9,14 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from gemmery.torch._backend.fused import FUSED
+from gemmery.torch._backend.joining import concatenation_of
 from gemmery.torch._backend.nodes import add_node, aten, value
 from gemmery.torch._backend.placement import Operand
 from gemmery.torch._backend.products import PRODUCTS, Scope, can_pair, matrices, refusal, separate_halves
 from gemmery.torch._backend.regions import Region, Survey
 from gemmery.torch._backend.report import Product, Report
 from gemmery.torch._backend.results import results_of
+from gemmery.torch._backend.sums import multiply_sums
 from gemmery.torch._backend.terms import Term, formula_of, walk
 
 _PARTNERS = 3  # how many of the following products may pair with one; a farther one's result would be held too long
@@ -23,6 +25,7 @@ _PARTNERS = 3  # how many of the following products may pair with one; a farther
 class _Launch(NamedTuple):
     region: Region
     results: list[Node]
+    joined: Node | None  # the concatenation of the first few
 
     @property
     def joins(self) -> bool:
@@ -35,6 +38,7 @@ def rewrite(graph: Graph, scope: Scope) -> Report:
     """The graph is functional, apart from side effects that nothing is moved across."""
     remove_noop_ops(graph)
     separate_halves(graph, scope)
+    multiply_sums(graph, scope)
     reasons = {node: refusal(node, scope) for node in graph.nodes if node.target in PRODUCTS}
     rows = {node: _row(node, None, reason) for node, reason in reasons.items() if reason}
     launches = list(_launches(Survey(graph), [node for node in reasons if node not in rows], scope))
@@ -57,7 +61,10 @@ def rewrite(graph: Graph, scope: Scope) -> Report:
 def _launches(survey: Survey, products: Sequence[Node], scope: Scope) -> Iterator[_Launch]:
     def launch(*own: Node) -> _Launch:
         region = Region(survey, own, grows=not scope.rounds)
-        return _Launch(region, results_of(region))
+        results = results_of(region, joined := concatenation_of(region))
+        if joined and set(parts := joined.args[0]) <= set(results):
+            return _Launch(region, [*parts, *(node for node in results if node not in parts)], joined)
+        return _Launch(region, results_of(region, None) if joined else results, None)
 
     for at, product in enumerate(products):
         if product in survey.fused:
@@ -65,7 +72,7 @@ def _launches(survey: Survey, products: Sequence[Node], scope: Scope) -> Iterato
         partners = (other for other in products[at + 1 :][:_PARTNERS] if _is_partner(survey, product, other))
         pairs = [launch(product, other) for other in partners]
         chosen = max(pairs, key=lambda pair: pair.joins) if pairs else launch(product)
-        survey.fused.update(chosen.region.products, chosen.results)
+        survey.fused.update(chosen.region.products, chosen.results, filter(None, [chosen.joined]))
         yield chosen
 
 
@@ -83,12 +90,21 @@ def _insert(launch: _Launch, scope: Scope, replacements: dict[Node, Node]) -> st
     tensors = [matrices(first)[0], *(matrices(each)[1] for each in products)]
     tensors += [_permuted(first, operand) for operand in operands]
     axes = ",".join(operand.axes or "1" for operand in operands)
-    dtypes = ",".join(str(value(node).dtype).removeprefix("torch.") for node in launch.results)
+    side_by_side = len(launch.joined.args[0]) if launch.joined else 1
+    names = [str(value(node).dtype).removeprefix("torch.") for node in launch.results]
+    dtypes = ",".join(["+".join(names[:side_by_side]), *names[side_by_side:]])
     simulator = scope.simulator if value(first).device.type == "cpu" else None
     fused = add_node(first, FUSED, tensors, len(products), formula, axes, dtypes, simulator)
     fused.meta |= {key: first.meta[key] for key in ("stack_trace", "custom") if key in first.meta}
-    for at, node in enumerate(launch.results):
-        replacements[node] = add_node(first, operator.getitem, fused, at)
+    made = [add_node(first, operator.getitem, fused, at) for at in range(len(value(fused)))]
+    if launch.joined:
+        whole, n = made[0], value(first).shape[-1]
+        made[:1] = [add_node(first, aten.slice.Tensor, whole, -1, at * n, (at + 1) * n) for at in range(side_by_side)]
+        for view in members[launch.results[0]].placement.views[-1:]:
+            whole = add_node(first, view.target, whole, [*view.args[1][:-1], side_by_side * n])
+        replacements[launch.joined] = whole
+    for node, result in zip(launch.results, made, strict=True):
+        replacements[node] = result
         for view in members[node].placement.views:
             replacements[node] = add_node(first, view.target, replacements[node], *view.args[1:])
     return formula
@@ -106,6 +122,7 @@ def _nodes_of(launch: _Launch) -> Iterator[Node]:
     for node, member in launch.region.members.items():
         yield node
         yield from (each.node for each in member.reads if isinstance(each, Term))
+    yield from filter(None, [launch.joined])
     yield from (matrices(product)[0] for product in launch.region.products[1:])
 
 

@@ -41,7 +41,7 @@ KINDS = {
     "packed_k": (_FREE_PACKED, None),
     "fp8": (_FREE_LOW_BIT, None),
     "quantising": (_FREE_LOW_BIT, None),
-    "fp8_packed": (list(dict.fromkeys([*_FREE_LOW_BIT, *_FREE_PACKED])), "packed_m"),
+    "fp8_packed": ([*_FREE_PACKED, "piece", "engine_rate", "latency", "load_rate"], "fp8"),
 }
 
 
@@ -132,4 +132,5 @@ if __name__ == "__main__":
     print(f"this fit: {score(lines, after)}")
     if arguments.write:
         origin = f"benchmarks/fit.py to timings of an {lines[0]['problem']['device_model']}"
-        save(arguments.write, after, origin, KINDS[arguments.kind][0] if arguments.kind else Constants._fields)
+        free, start = KINDS[arguments.kind] if arguments.kind else (Constants._fields, None)
+        save(arguments.write, after, origin, [*free, *(KINDS[start][0] if start else ())])

@@ -27,6 +27,8 @@ def problems() -> list[tuple[str, dict[str, Any]]]:
     scaled = few + layers((65, 256), {8: 10}) + layers(low_bit.LARGE, {7: 12, 8: 20, 9: 20})
     each = dict.fromkeys((7, 8, 9), low_bit.EACH)
     plain = [one for band in (low_bit.FEW, low_bit.MANY) for one in layers(band, each)]
+    more = (one for band in (low_bit.FEW, low_bit.MANY) for one in layers(band, dict.fromkeys(range(13, 18), 12)))
+    plain += [one for one in more if one["k"] <= 1536 or one["n"] <= 1536]  # where the store counts for most
     return [
         *(("fp8", one | _SCALED) for one in scaled),
         *(("fp8_packed", one | _SCALED) for one in _grouped()),

@@ -47,7 +47,7 @@ def test_the_shipped_constants_still_suit_the_model(script):
     assert np.percentile(efficiency, 10) > 0.92
 
 
-@pytest.mark.parametrize("kind", ["fp8", "quantising"])
+@pytest.mark.parametrize("kind", ["fp8", "fp8_packed", "quantising"])
 def test_the_constants_of_low_bit_kinds_still_suit_the_model(script, kind):
     fit = script("fit")
     lines = fit.timings_for(kind)[::3]

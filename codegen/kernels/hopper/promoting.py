@@ -54,4 +54,6 @@ def promoting_registers(operation: Operation, left: Side, right: Side) -> int:
     held = 0
     if operation.scale_block:
         held = right.extent // 4 + 48 if scales_vary(operation, right) else right.extent // grain(operation, right) - 1
-    return 8 + 8 * bool(operation.groups.ragged) + part_cols(left, right) // 2 + held * right.copies
+    return (
+        8 + 8 * (bool(operation.groups.ragged) or left.axis == "n") + part_cols(left, right) // 2 + held * right.copies
+    )

@@ -30,6 +30,8 @@ def adapt(point: Point, target: Target, operation: Operation) -> Point:
         # As in a gate's derivative. Larger tiles and turned ones measure up to twice as slow.
         tile = min(point["tile"][0], 128), min(point["tile"][1], 128), point["tile"][2]
         point = {axis: value for axis, value in point.items() if axis != "waves"} | {"tile": tile}
+    if point["schedule"] == "stream_k" and operation.groups.ragged and operation.scale_block:
+        point = {**point, "schedule": "tiles"}  # its second kernel makes it search for each tile, and it never wins
     if point["schedule"] == "stream_k" and operation.groups.ragged and point["tile"][1] > 192:
         point = {**point, "tile": (point["tile"][0], 192, point["tile"][2])}  # a wider one would spill
     point = _with_whole_blocks(point, operation) if operation.out_scales else point

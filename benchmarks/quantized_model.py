@@ -13,48 +13,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import torch
-from architectures import make
-from model_steps import decoding, ratio, seconds
 
-import gemmery.torch
+def call(name: str | None, *arguments: object) -> Any:
+    """In a worker. Only those import PyTorch, which takes many seconds."""
+    import decoder
 
-_own: dict[str, Any] = {}  # a worker's model, and then its decode steps
-
-
-def held(model: torch.nn.Module) -> int:
-    return sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
-
-
-def error(model: torch.nn.Module) -> float:
-    mlp = model.model.layers[0].mlp
-    gate, up, down = (layer.matrix.dequantize() for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
-    x = torch.randn(1, gate.shape[1], device=model.device, dtype=torch.bfloat16)
-    exact = (torch.nn.functional.silu(x.float() @ gate.T) * (x.float() @ up.T)) @ down.T
-    return float((mlp(x) - exact).norm() / exact.norm())
-
-
-@torch.no_grad()
-def build(options: argparse.Namespace, format: str | None) -> tuple[int, float]:
-    """The model's bytes, and its error."""
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    _own["model"] = model = make("Llama 8B", "cpu" if options.tiny else "cuda", options.layers)
-    if format:
-        gemmery.torch.swap(model, quantize=format, m=1)
-    size, found = held(model) if options.tiny else torch.cuda.memory_allocated(), error(model) if format else 0.0
-    torch.cuda.empty_cache()
-    return size, found
-
-
-@torch.no_grad()
-def capture(context: int) -> None:
-    _own["steps"] = decoding(_own["model"], "reduce-overhead", context)
-    _own["steps"]()
-
-
-@torch.no_grad()
-def timed() -> float:
-    return seconds(_own["steps"])
+    return getattr(decoder, name)(*arguments) if name else None
 
 
 def main() -> None:
@@ -66,18 +30,20 @@ def main() -> None:
     options = parser.parse_args()
     start, spawn = time.monotonic(), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as ours:
-        theirs.submit(int)  # it starts now, but takes its memory only when the other has freed its wide weights
-        low, found = ours.submit(build, options, options.format).result()
-        compiling = [ours.submit(capture, options.context)]
-        wide, _ = theirs.submit(build, options, None).result()
+        theirs.submit(call, None)  # it starts now, but takes its memory only when the other has freed its wide weights
+        low, found = ours.submit(call, "build", options, options.format).result()
+        compiling = [ours.submit(call, "capture", options.context)]
+        wide, _ = theirs.submit(call, "build", options, None).result()
         print(f"memory: {low / wide:.1%}, {low / 1e9:.2f} GB, unchanged {wide / 1e9:.2f}")
         print(f"error: {found:.2e}", flush=True)
-        for each in (*compiling, theirs.submit(capture, options.context)):
+        for each in (*compiling, theirs.submit(call, "capture", options.context)):
             each.result()
         print(f"compiled after {time.monotonic() - start:.0f} s", flush=True)
-        rounds = [[one.submit(timed).result() for one in (theirs, ours)] for _ in range(1 if options.tiny else 11)]
-    times = map(statistics.median, zip(*rounds, strict=True))
-    print(f"decode: {ratio(*times)}, for 20 steps of {options.layers} layers")
+        rounds = [
+            [one.submit(call, "timed").result() for one in (theirs, ours)] for _ in range(1 if options.tiny else 11)
+        ]
+    peer, own = (statistics.median(each) * 1e3 for each in zip(*rounds, strict=True))
+    print(f"decode: {peer / own:.3f}   {own:.2f} ms, unchanged {peer:.2f}, for 20 steps of {options.layers} layers")
     if not found < 2**-7:
         sys.exit("WRONG")
 

@@ -17,7 +17,6 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -198,15 +197,23 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(every)}; all if none is named")
     parser.add_argument("--seed", type=int, default=SEED, help="of the other layers, their tokens, and all routing")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 10), help="processes that compile, or 0")
+    parser.add_argument("--compile-seconds", type=float, default=55, help="after which they are stopped")
     arguments = parser.parse_args()
     if unknown := set(parts := arguments.parts or every) - set(every):
         parser.error(f"no part is called {' or '.join(unknown)}")
     cases = [case for part in parts if part in PARTS for case in cases_of(part, arguments.seed)]
     if arguments.jobs:
         longest_first = sorted(cases, key=lambda case: ["training", "forward", "low-bit"].index(case.part))
-        with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-            for case in [*[None] * ("model" in parts), *longest_first]:
-                pool.submit(warm, case)  # what fails here fails again below, and is reported there
+        # Whatever fails here, or is not done in time, is compiled below, where a failure is reported.
+        with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
+            tasks = [pool.apply_async(warm, (case,)) for case in [*[None] * ("model" in parts), *longest_first]]
+            for task in tasks:
+                task.wait(max(started + arguments.compile_seconds - time.monotonic(), 0))
+        print(
+            f"{sum(task.ready() and task.successful() for task in tasks)} of {len(tasks)} cases compiled ahead",
+            end=", ",
+        )
+        print(f"in {time.monotonic() - started:.0f} s", flush=True)
 
     torch.manual_seed(arguments.seed)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, seed {arguments.seed}; times in microseconds")

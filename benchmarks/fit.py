@@ -15,7 +15,7 @@ from fitting import FIRST_GUESS, Array, Efficiency, Rows, fit, save
 
 import gemmery
 from gemmery._calls.on_demand import family
-from gemmery.runtime.cost import Constants, constants_for
+from gemmery.runtime.cost import Constants, constants_for, kind_of
 from gemmery.runtime.problem import request_of
 
 TIMINGS = Path(__file__).with_name("h100_timings.jsonl.gz")
@@ -39,6 +39,8 @@ _FREE_LOW_BIT = [
 KINDS = {
     "packed_m": (_FREE_PACKED, None),
     "packed_k": (_FREE_PACKED, None),
+    "packed_decoding": (_FREE_PACKED, "packed_m"),
+    "packed_operands": (_FREE_PACKED, "packed_m"),
     "fp8": (_FREE_LOW_BIT, None),
     "quantising": (_FREE_LOW_BIT, None),
     "fp8_packed": ([*_FREE_PACKED, "piece", "engine_rate", "latency", "load_rate"], "fp8"),
@@ -51,9 +53,9 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 def timings_for(kind: str | None, path: Path | None = None) -> list[dict[str, Any]]:
-    if kind in ("packed_m", "packed_k"):
-        lines = read(path or GROUP_TIMINGS)
-        return [line for line in lines if (line["problem"]["grouping"] == "packed_k") == (kind == "packed_k")]
+    if kind and kind.startswith("packed_"):
+        requests = ((line, request_of(gemmery.Problem(**line["problem"]))) for line in read(path or GROUP_TIMINGS))
+        return [line for line, request in requests if kind_of(request.operation, request.target) == kind]
     return [line for line in read(path or LOW_BIT_TIMINGS) if line["kind"] == kind] if kind else read(path or TIMINGS)
 
 

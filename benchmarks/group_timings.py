@@ -23,7 +23,7 @@ _DERIVATIVE = {
     "operands": {"g": "bf16[m,n]", "u": "bf16[m,n]", "w": "f32[m]"},
 }
 _LEAST_TRAINED = 2048  # slots
-_SCALED, _DECODED = 24, 40  # layers that are timed in fp8 too, and with 4-bit weights
+_DECODED = 40  # layers that are timed with 4-bit weights too
 
 
 def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]]:
@@ -45,11 +45,6 @@ def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]
         for _, one in found
         if one["m"] >= _LEAST_TRAINED
     ]
-    scaled = [
-        ("fp8", one | {"dtype": "e4m3/128 x e4m3/128x128", "out_dtype": "e4m3/128" if kind == "dispatch" else "bf16"})
-        for kind, one in found[: 2 * _SCALED]
-        if one["n"] % 128 == one["k"] % 128 == 0
-    ]
     derivatives = [
         ("derivative", {size: one[size] for size in ("m", "n", "k", "groups")} | _DERIVATIVE)
         for kind, one in found
@@ -60,7 +55,7 @@ def problems(seed: int = 1, count: int = 110) -> list[tuple[str, dict[str, Any]]
         for at, (_, one) in enumerate(found[-2 * _DECODED :])
         if one["k"] % 128 == 0
     ]
-    return found + gradients + scaled + derivatives + decoded
+    return found + gradients + derivatives + decoded
 
 
 def routed(request: Request, sets: int) -> list[dict[str, Any]]:

@@ -122,6 +122,11 @@ def kind_of(operation: Operation, target: Target) -> str | None:
             return "fp8_packed" if ragged else "fp8"
         if operation.out_scales and not ragged:
             return "quantising"
+    if target.generation == "hopper" and ragged == "m":
+        if b.dtype.bits < a.dtype.bits:
+            return "packed_decoding"
+        if sum(len(one.axes) == 2 for one in operation.inputs.values()) > 1:
+            return "packed_operands"
     return f"packed_{ragged}" if ragged else None
 
 

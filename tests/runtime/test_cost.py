@@ -56,6 +56,12 @@ def test_the_constants_of_low_bit_kinds_still_suit_the_model(script, kind):
     assert fit.Timed(lines).efficiency(constants_for("nvidia", kind)).mean() > 0.93
 
 
+@pytest.mark.parametrize(("kind", "stride"), [("packed_m", 7), ("packed_k", 2)])
+def test_the_constants_of_packed_groups_still_suit_the_model(script, kind, stride):
+    fit = script("fit")
+    assert fit.Timed(fit.timings_for(kind)[::stride]).efficiency(constants_for("nvidia", kind)).mean() > 0.95
+
+
 def test_the_fit_finds_constants_that_were_moved(script):
     fit, true = script("fit"), constants_for("nvidia")
     timed = fit.Timed(fit.read(fit.TIMINGS)[:40])

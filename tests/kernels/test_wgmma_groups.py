@@ -36,7 +36,7 @@ INSTANCES = [
     wgmma("dispatch", (64, 64, 64), layout="rrr", waves=(1, 4), pingpong=True),
     wgmma("dispatch", (64, 128, 64), waves=(1, 8), cluster=(1, 2)),
     wgmma("gathered", (48, 128, 64), epilogue="add_relu", waves=(1, 8)),
-    wgmma("dispatch", (32, 128, 128), "bf16 x mxfp4", epilogue=GATED),
+    wgmma("dispatch", (32, 128, 256), "bf16 x mxfp4", epilogue=GATED),
     wgmma("gathered", (64, 128, 128), "f16 x i4/128", epilogue="add_relu"),
     wgmma("gathered", (32, 64, 128), "i8", waves=(1, 4)),
     wgmma("combine", (96, 128, 128), waves=(1, 8), schedule="stream_k"),

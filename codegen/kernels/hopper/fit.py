@@ -114,7 +114,7 @@ def fit(choices: Choices) -> Hopper:
     registers = lane_sums * operation.products + _working_registers(choices, left, right, store)
     registers += FINDER_REGISTERS * (decodes and counts_groups(choices))
     loading_registers = split and split[0]
-    if decodes and counts_groups(choices) and consumers == 2 and registers <= _SPLIT_WITH_GROUPS[1]:
+    if decodes and counts_groups(choices) and consumers == 2 and registers + 16 <= _SPLIT_WITH_GROUPS[1]:
         split = _SPLIT_WITH_GROUPS
     if decodes and registers + 32 <= _UNSPLIT_REGISTERS[consumers]:
         split = None  # which leaves more for loading the scales

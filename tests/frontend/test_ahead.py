@@ -152,9 +152,9 @@ def test_a_compiled_graph_with_dynamic_shapes_waits_only_at_its_first_call(steps
 
     graph = Graph()
     sites = [graph.site("acc", 1, 1, "cpu", None, ("s0",), forms) for forms in (forward, gradient)]
-    assert sites[0][100,] and len(steps) == 3
+    assert sites[0][100,] and len(steps) == 1
     assert all(site[m + 1,] for m in lengths(40, 8191) for site in sites)  # PyTorch compiles again for a size of 1
-    assert len(steps) == 3
+    assert len(steps) == 1
 
 
 @pytest.mark.filterwarnings("ignore:no GPU was found")

@@ -50,4 +50,5 @@ def test_nibbles_are_multiplied_low_one_first(dtype, b_op, k, choices):
 def test_they_run_along_k_in_a_kernel_that_knows_them():
     with pytest.raises(ValidationError, match="u4 must run along K; transpose B"):
         instance(operation=define(F16, U4, "rrr"))
-    assert {one.instruction for one in default_instances(find_target("sm_90a"), define(F16, U4))} == {"mma"}
+    for types, kinds in ((U4, F16), {"mma"}), ((F16, U4), {"mma", "wgmma"}):  # wgmma decodes only B
+        assert {one.instruction for one in default_instances(find_target("sm_90a"), define(*types))} == kinds

@@ -13,6 +13,7 @@ import torch
 from gemmery.runtime.request import Request
 
 _SCALED = {"dtype": "e4m3/128 x e4m3/128x128"}
+_GATED = {"epilogue": "silu(acc0) * acc1", "out_dtype": "e4m3/128"}
 _MOST_WEIGHTS = 2.5e8
 
 
@@ -25,6 +26,8 @@ def problems() -> list[tuple[str, dict[str, Any]]]:
 
     few = [{"m": m, "n": n, "k": k} for m in (16, 64) for n, k in ((7168, 2048), (4096, 7168), (18432, 7168))]
     scaled = few + layers((65, 256), {8: 10}) + layers(low_bit.LARGE, {7: 12, 8: 20, 9: 20})
+    experts = (2048, 7168, 16), (768, 4096, 64), (1536, 5120, 32)
+    gated = [{"m": m, "n": n, "k": k, "groups": count} for n, k, count in experts for m in (9, 33, 129, 1025, 8193)]
     each = dict.fromkeys((7, 8, 9), low_bit.EACH)
     plain = [one for band in (low_bit.FEW, low_bit.MANY) for one in layers(band, each)]
     more = (one for band in (low_bit.FEW, low_bit.MANY) for one in layers(band, dict.fromkeys(range(13, 18), 12)))
@@ -32,6 +35,7 @@ def problems() -> list[tuple[str, dict[str, Any]]]:
     return [
         *(("fp8", one | _SCALED) for one in scaled),
         *(("fp8_packed", one | _SCALED) for one in _grouped()),
+        *(("fp8_packed", one | _SCALED | _GATED) for one in gated),
         *(
             ("quantising", one | {"dtype": "bf16", "out_dtype": "e4m3/128"})
             for one in plain

@@ -151,7 +151,7 @@ def test_a_catalog_from_problems_has_all_that_training_calls(kind, tmp_path, lau
     assert_alike(block, reference)
     with torch.no_grad():
         assert_alike(block, reference, backward=False)
-    assert len(launches) > 8
+    assert len(launches) >= 2 + 4 + 2  # forward, backward with gate and up joined, and inference
 
 
 @pytest.mark.sweep

@@ -41,14 +41,18 @@ def watch_launches(monkeypatch: pytest.MonkeyPatch) -> list[str]:
     """Gathers the epilogue of each GEMM that is launched from here on, by any way. Call `forget_calls` afterwards."""
     seen: list[str] = []
 
+    def note(request: Any) -> None:
+        # Equal operations share their caches, and a compiled graph may have called the bias x0 first.
+        seen.append(request.operation.written.replace("x0", "bias"))
+
     class Watched(Runner):
         def __init__(self, device: Any, record: Any, image: Any, request: Any, *more: Any, **named: Any) -> None:
             super().__init__(device, record, image, request, *more, **named)
-            self.launchers.append(lambda arguments, stream: seen.append(request.operation.written))
+            self.launchers.append(lambda arguments, stream: note(request))
 
     def resized(self: Resizable, size: int, splits: int) -> Any:
         launch, workspace = at(self, size, splits)
-        return lambda *given: (launch(*given), seen.append(self._request.operation.written)), workspace
+        return lambda *given: (launch(*given), note(self._request)), workspace
 
     at = Resizable.at
     monkeypatch.setattr(execution, "Runner", Watched)

@@ -23,6 +23,7 @@ BENCHMARKS = (
     "dtypes",
     "grouped",
     "fused",
+    "experts",
     "models",
     "quantized_model",
     "backend",

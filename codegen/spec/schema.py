@@ -79,6 +79,8 @@ class Computation(NamedTuple):
 
         def factor(side: str, multiplied: DType, zero: int, format: str) -> Factor:
             matrices = having(Role.MATRIX, side)
+            if any(len(one.tensor.axes) != 2 for one in matrices):
+                raise ValueError(f"{side.upper()} of {self.slug} is not a matrix")
             scales, zeros = (
                 next((one.tensor for one in having(role, side)), None) for role in (Role.SCALES, Role.ZEROS)
             )
